@@ -1,0 +1,65 @@
+"""What every executor returns for a graph, and what it reports about it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+
+
+class Unsupported(ValueError):
+    """A strict run would have to leave some computing to PyTorch."""
+
+
+@dataclass(frozen=True)
+class Options:
+    executor: str = "nvprims"
+    strict: bool = False
+    numerics: Literal["default", "eager"] = "default"
+    autotune: int | None = None  # how many schedules to try for each kernel: None for no tuning, 0 for all
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch of generated code."""
+
+    name: str
+    source: str
+    schedule: Any
+    bytes_moved: int
+    operations: tuple[str, ...]  # the torch calls that it computes
+    locations: tuple[str, ...] = ()  # the user's lines behind them
+    cuts: tuple[str, ...] = ()  # why it was not fused with the kernels that it reads from
+    after: tuple[int, ...] = ()  # those kernels, by position in its program
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operation that PyTorch runs."""
+
+    operation: str
+    reason: str
+    location: str = ""
+    library: bool = False  # whether it is a library call, such as matmul, which is meant to stay with PyTorch
+
+
+class Run(Protocol):
+    def __call__(self, inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None) -> list: ...
+
+
+@dataclass
+class Program:
+    """A compiled graph.
+
+    `run(inputs)` computes the outputs and makes the updates, without autograd. It empties the list `inputs`, so
+    that each is freed after its last use. Inputs must have the specs that the graph was made for, but for their
+    storage offsets, and the same addresses modulo 16. `out` supplies memory for outputs that are not views: each
+    has its output's spec, starts at a multiple of 16 bytes, and overlaps no input.
+
+    Kernels build in the background. `run` waits for those it needs, and `wait` for all.
+    """
+
+    run: Run
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    wait: Callable[[], None] = lambda: None

@@ -1,0 +1,137 @@
+"""The graph that prims form. Nodes never change, and every node comes after its operands.
+
+A node has the strides that eager would give it, so a graph is an ordinary eager program, and a view is fully
+described by its own `Spec` and the node whose storage it looks into.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from prims.prim import Kind, Prim, substitute
+
+
+def _given(*args: Any) -> Any:
+    raise TypeError("an input is given to a graph, not computed by it")
+
+
+INPUT = Prim("input", Kind.GRAPH, lambda spec, storage: spec, _given, "An argument, and the number of its storage.")
+PICK = Prim("pick", Kind.GRAPH, lambda all, i: all[i], lambda all, i: all[i], "One of a library call's results.")
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The torch call that a node came from. Nodes of one call share the object."""
+
+    name: str
+    location: str = ""
+
+
+class Node:
+    """One application of a prim. `spec` is a tuple of specs for a library call, whose results `PICK` selects."""
+
+    __slots__ = ("prim", "args", "spec", "operands", "origin", "number", "root", "__weakref__")
+    _numbers = itertools.count()
+
+    def __init__(self, prim: Prim, args: tuple, spec: Any = None, origin: Origin | None = None) -> None:
+        operands: list[Node] = []
+
+        def spec_of(node: Node) -> Any:
+            operands.append(node)
+            return node.spec
+
+        specs = substitute(args, Node, spec_of)
+        self.prim, self.args, self.origin = prim, args, origin
+        self.spec: Any = prim.meta(*specs) if spec is None else spec
+        self.operands = tuple(operands)
+        self.number = next(Node._numbers)
+        self.root: Node = operands[0].root if prim.kind is Kind.VIEW else self  # the owner of the storage
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+    @property
+    def numel(self) -> int:
+        return prod(self.spec.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its distinct elements: a broadcast dim counts once."""
+        spec = self.spec
+        return prod([n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides)]) * spec.dtype.itemsize
+
+    def with_operands(self, new: Callable[["Node"], "Node"]) -> "Node":
+        """The same operation on other operands, which must have the specs of the old ones."""
+        if all(new(operand) is operand for operand in self.operands):
+            return self
+        return Node(self.prim, substitute(self.args, Node, new), self.spec, self.origin)
+
+    def __repr__(self) -> str:
+        return f"<{self.prim.name} #{self.number}>"
+
+
+class Update(NamedTuple):
+    """After everything is computed from the inputs as they were, `value` is copied into `target`."""
+
+    target: Node  # an input, or a view of one
+    value: Node
+
+
+def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`ends` and all that they are computed from, operands first. The search does not go beyond a `stop` node."""
+    seen: set[Node] = set()
+    stack = list(ends)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            if not stop(node):
+                stack.extend(node.operands)
+    return sorted(seen, key=lambda node: node.number)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Outputs with one `root` share storage. An output whose root is an input is a view of that input."""
+
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    updates: Sequence[Update] = ()
+    effects: Sequence[Node] = ()  # calls that must run though nothing uses their results
+    settled: bool = False  # whether the executor has already decided where this graph rounds
+    nodes: list[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        ends = [*self.outputs, *self.effects, *(node for update in self.updates for node in update)]
+        object.__setattr__(self, "nodes", ancestors(ends))
+
+    def rewrite(self, rule: Callable[[Node, Node], Node]) -> "Graph":
+        """Replaces each node by `rule(old, copy)`, where `copy` is `old` on the replaced operands.
+
+        The order of nodes is kept, as the order of random draws and other effects depends on it.
+        """
+        new: dict[Node, Node] = {node: node for node in self.inputs}
+        for node in self.nodes:
+            if node not in new:
+                copy = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
+                new[node] = rule(node, copy)
+        return replace(
+            self,
+            outputs=[new[node] for node in self.outputs],
+            updates=[Update(new[target], new[value]) for target, value in self.updates],
+            effects=[new[node] for node in self.effects],
+        )
+
+    def __str__(self) -> str:
+        from prims.printing import as_python
+
+        return as_python(self)

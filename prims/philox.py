@@ -1,0 +1,45 @@
+"""The Philox-4x32-10 generator in ATen operations. Kernels compute the same bits (`random.cuh`).
+
+A seed is `(key, step)`. Stream `s` gives four 32-bit words for the 128-bit counter whose halves are `step` and `s`.
+This is how PyTorch's CUDA generator divides its counter, so our draws never repeat one of its own.
+"""
+
+import torch
+
+_WORD = 0xFFFFFFFF
+
+
+def draw_seed(device: torch.device, blocks: int) -> torch.Tensor:
+    """Takes a seed from the device's generator.
+
+    It lies on the CPU, so that kernels get it as an argument. In a CUDA graph, where every replay needs a new
+    one, it lies on the GPU.
+    """
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.randint(2**62, (2,), device=device)
+    generator = torch.cuda.default_generators[device.index]
+    key, offset = generator.initial_seed(), generator.get_offset()
+    generator.set_offset(offset + 4 * blocks)
+    return torch.tensor([key - (key >> 63 << 64), offset // 4], device="cpu")
+
+
+def words(key: torch.Tensor, step: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:
+    """Four words for each stream, in a last dim, as int64."""
+    k0, k1 = key & _WORD, (key >> 32) & _WORD
+    a, b, c, d = step & _WORD, (step >> 32) & _WORD, streams & _WORD, (streams >> 32) & _WORD
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # these wrap, which keeps all 64 bits
+        a, b, c, d = ((second >> 32) & _WORD) ^ b ^ k0, second & _WORD, ((first >> 32) & _WORD) ^ d ^ k1, first & _WORD
+        k0, k1 = (k0 + 0x9E3779B9) & _WORD, (k1 + 0xBB67AE85) & _WORD
+    return torch.stack([a, b, c, d], -1)
+
+
+def uniform(seed: torch.Tensor, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A float32 takes the top 24 bits of one word, and a float64 takes 53 bits of two."""
+    per_stream = 16 // dtype.itemsize
+    key, step = seed.to(device)
+    bits = words(key, step, torch.arange(-(-count // per_stream), device=device))
+    if dtype is torch.float32:
+        return (bits.view(-1)[:count] >> 8).float() * 2.0**-24
+    high, low = bits.view(-1, 2)[:count].unbind(1)
+    return (high << 21 | low >> 11).double() * 2.0**-53

@@ -1,0 +1,48 @@
+"""Prims that make a tensor from no other, or from a seed alone."""
+
+from math import prod
+from typing import Any
+
+import torch
+
+from prims import philox
+from prims.elementwise import number
+from prims.layout import Shape
+from prims.prim import Kind, Spec, declare
+
+CPU = torch.device("cpu")
+
+
+@declare(Kind.SOURCE, lambda shape, value, dtype, device: number(value, dtype, device).expand(shape).contiguous())
+def full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> Spec:
+    """One number everywhere."""
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
+    return Spec.contiguous(tuple(shape), dtype, device)
+
+
+@declare(Kind.SOURCE, lambda length, device: torch.arange(length, device=device))
+def iota(length: int, device: torch.device) -> Spec:
+    """0, 1, ..., length - 1, as int64."""
+    return full.meta((length,), 0, torch.int64, device)
+
+
+@declare(Kind.SOURCE, philox.draw_seed)
+def seed(device: torch.device, blocks: int) -> Spec:
+    """A Philox key and counter from the device's default generator, which moves on by `blocks`.
+
+    It is the only prim with an effect: all other randomness is a function of its result.
+    """
+    return Spec.contiguous((2,), torch.int64, CPU)
+
+
+def _uniform(seed: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return philox.uniform(seed, prod(shape), dtype, device).view(shape)
+
+
+@declare(Kind.SOURCE, _uniform)
+def uniform(seed: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Spec:
+    """Random float32 or float64 numbers in [0, 1), the same on every executor for one seed."""
+    if dtype not in (torch.float32, torch.float64):
+        raise NotImplementedError(f"prims.uniform makes float32 or float64, not {dtype}")
+    return full.meta(shape, 0, dtype, device)

@@ -1,0 +1,78 @@
+"""`TorchRefsMode`: torch calls run as refs.
+
+Calls are caught below autograd, as ATen overloads. So torch parses the arguments, composes what it composes,
+and derives the gradients, and the backward operations run as refs too.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from refs.core.eager import EAGER
+from refs.core.registry import Ref, lookup
+from refs.core.torch_hooks import TorchDispatchMode, decompose, is_composite
+from refs.core.value import NoRef
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, owner: "TorchRefsMode") -> None:
+        super().__init__()
+        self.owner = owner
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if types:
+            return NotImplemented  # a tensor subclass goes first; its inner calls come back here
+        function = lookup(op)
+        if function is None and is_composite(op):
+            with self:
+                return decompose(op, args, kwargs)
+        return self.owner.run_operator(op, function, args, kwargs)
+
+
+class TorchRefsMode(TorchFunctionMode):
+    """Sends torch functions, Tensor methods and ATen overloads to refs.
+
+    An operation with no ref runs eagerly, or raises `RuntimeError` if `strict`. So does, strict or not, one for
+    which `should_fallback_fn(mode, orig_func, func, args, kwargs)` is true: `orig_func` is the function that the
+    user called, and `func` is the ref about to run.
+    """
+
+    def __init__(self, strict: bool = False, should_fallback_fn: Callable[..., bool] | None = None) -> None:
+        super().__init__()
+        self.strict, self.should_fallback_fn = strict, should_fallback_fn
+        self._caller: Any = None
+        self._exits: list[ExitStack] = []
+
+    def __enter__(self) -> "TorchRefsMode":
+        self._exits.append(ExitStack())
+        self._exits[-1].enter_context(_Operators(self))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._exits.pop().close()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        outer, self._caller = self._caller, func
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._caller = outer
+
+    def run_operator(self, op: Any, function: Ref | None, args: tuple, kwargs: dict) -> Any:
+        caller, reason = self._caller or op, ""
+        if function is not None:
+            if self.should_fallback_fn and self.should_fallback_fn(self, caller, function, args, kwargs):
+                return op(*args, **kwargs)
+            try:
+                with torch._C.DisableTorchFunction():
+                    return EAGER.call(function, args, kwargs)
+            except NoRef as refusal:
+                reason = f": {refusal}"
+        if self.strict:
+            raise RuntimeError(f"no _refs support for {resolve_name(caller) or caller} ({op}){reason}")
+        return op(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Turns calls of refs into a prims graph."""

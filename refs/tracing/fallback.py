@@ -1,0 +1,91 @@
+"""Records a call that has no ref, for PyTorch to run. It is no prim: reports list it, and strict runs refuse it."""
+
+from typing import Any
+
+import torch
+
+from prims.library import call, infer
+from prims.prim import Kind, Prim, substitute
+from refs.core.torch_hooks import OpOverload
+from refs.core.value import Untraceable
+from refs.tracing.tracer import Traced, Tracer
+
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
+    return dict(zip((a.name for a in op._schema.arguments), args)) | dict(keywords)
+
+
+def _written(op: OpOverload) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _call_on_copies(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
+    """The call's results, then a copy of each tensor that it writes to, as the call left it."""
+    copies: list[torch.Tensor] = []
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        copies.append(tensor.clone())
+        return copies[-1]
+
+    named = _by_name(op, args, keywords)
+    for name in _written(op):
+        if name in named:
+            named[name] = substitute(named[name], torch.Tensor, copy)
+    values = list(named.items())
+    return (*call(op, tuple(value for _, value in values[: len(args)]), tuple(values[len(args) :])), *copies)
+
+
+FALLBACK = Prim(
+    "fallback",
+    Kind.GRAPH,
+    lambda op, args, keywords, reason: infer(_call_on_copies, op, args, keywords),
+    lambda op, args, keywords, reason: _call_on_copies(op, args, keywords),
+    "An operator, its arguments and keywords, and the reason why no ref ran.",
+)
+
+
+def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[str, Any], reason: str) -> Any:
+    """Traces `op(*args, **kwargs)` as one node, and returns what the operator would."""
+    returns = op._schema.returns
+    lists = [isinstance(result.type, torch.ListType) for result in returns]
+    if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
+        raise Untraceable(f"the result of {op} depends on a tensor's data")
+    if torch.Tag.inplace_view in op.tags or (any(lists) and len(lists) > 1):
+        raise Untraceable(f"{op} cannot be recorded in a graph")
+
+    def check(leaf: Any) -> None:
+        if isinstance(leaf, (tuple, list)):
+            for item in leaf:
+                check(item)
+        elif not isinstance(leaf, (Traced, *_PLAIN)):
+            raise Untraceable(f"{op} takes a {type(leaf).__name__}, which a graph cannot hold")
+
+    check((args, tuple(kwargs.values())))
+    named, targets = _by_name(op, args, kwargs), []
+    for name in _written(op):
+        substitute(named.get(name), Traced, targets.append)
+    try:
+        flat = tracer.apply(FALLBACK, (op, args, tuple(kwargs.items()), reason))
+    except Exception as failure:  # the call is bad, or it has no shape rule; running it eagerly tells which
+        raise Untraceable(f"the shapes that {op} returns are not known in advance ({failure})") from failure
+    results = list(flat[: len(flat) - len(targets)])
+    if not targets and (not returns or op.namespace not in ("aten", "nvprims")):
+        if not any(isinstance(result, Traced) for result in results):
+            nodes = substitute((op, args, tuple(kwargs.items()), reason), Traced, tracer.node)
+            tracer.effects.append(tracer.add(FALLBACK, nodes))
+    for target, final in zip(targets, flat[len(results) :]):
+        if final.shape != target.shape:
+            tracer.resize(target, final)
+        tracer.write(target, final)
+    for i, result in enumerate(returns):
+        if result.alias_info is None:
+            continue
+        sets = result.alias_info.before_set
+        aliased = [named[a.name] for a in op._schema.arguments if a.alias_info and a.alias_info.before_set == sets]
+        if result.alias_info.is_write:
+            results[i] = aliased[0]
+        else:
+            substitute((args[0], results), Traced, tracer.freeze)
+    return results if any(lists) else tuple(results) if len(returns) > 1 else results[0] if returns else None
