@@ -1,0 +1,2 @@
+"""Runs PyTorch code as fused, generated CUDA kernels."""
+
