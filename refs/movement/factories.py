@@ -1,0 +1,172 @@
+"""Tensors that hold one number. An empty tensor holds zeros, so that no result depends on stale memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import prims
+from prims.layout import Shape, dense_strides, is_dense, span
+from refs.core.mutation import to_device
+from refs.core.promotion import number_dtype, to_dtype
+from refs.core.registry import ref
+from refs.core.shapes import broadcast, format_strides, sizes
+from refs.core.value import Operand, Value
+from refs.movement.options import canonical_device, factory, fitted
+
+Dtype = torch.dtype | None
+Format = torch.memory_format | None
+
+
+def filled(shape: Sequence[int], value: Operand, dtype: torch.dtype, device: torch.device) -> Value:
+    """A contiguous tensor that holds a number, or the element of a 0-dim tensor."""
+    if not isinstance(value, Value):
+        return prims.full(tuple(shape), fitted(value, dtype), dtype, device)
+    if value.shape:
+        raise RuntimeError(f"a fill value must be a number or a 0-dim tensor, but it has {value.ndim} dimensions")
+    everywhere = broadcast(to_device(to_dtype(value, dtype), device), shape)
+    return prims.clone(everywhere, format_strides(everywhere, torch.contiguous_format))
+
+
+def _laid_out(a: Value, strides: Shape) -> Value:
+    return a if a.strides == strides else prims.clone(a, strides)
+
+
+@ref("full.default", "full.out")
+@factory
+def full(size: Sequence[int], fill_value: Operand, *, dtype: Dtype = None, device: Any = None) -> Value:
+    """A tensor that holds `fill_value`, whose type decides the default dtype."""
+    if dtype is None and isinstance(fill_value, Value):
+        dtype = torch.get_default_dtype() if fill_value.weak else fill_value.dtype
+    return filled(size, fill_value, dtype or number_dtype(fill_value), canonical_device(device))
+
+
+@ref("zeros.default", "zeros.out")
+@factory
+def zeros(*size: Any, dtype: Dtype = None, device: Any = None) -> Value:
+    """A tensor of zeros."""
+    return prims.full(sizes(size), 0, dtype or torch.get_default_dtype(), canonical_device(device))
+
+
+@ref("ones.default", "ones.out")
+@factory
+def ones(*size: Any, dtype: Dtype = None, device: Any = None) -> Value:
+    """A tensor of ones."""
+    return prims.full(sizes(size), 1, dtype or torch.get_default_dtype(), canonical_device(device))
+
+
+@ref("scalar_tensor.default", "scalar_tensor.out")
+@factory
+def scalar_tensor(s: Operand, *, dtype: Dtype = None, device: Any = None) -> Value:
+    """A 0-dim tensor, of the default floating-point dtype unless another is given."""
+    return filled((), s, dtype or torch.get_default_dtype(), canonical_device(device))
+
+
+@ref("empty.memory_format")
+@factory
+def empty(*size: Any, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
+    """A tensor whose elements are not specified."""
+    if memory_format is torch.preserve_format:
+        raise RuntimeError("empty has no operand whose memory format it could preserve")
+    result = zeros(*size, dtype=dtype, device=device)
+    return result if memory_format is None else _laid_out(result, format_strides(result, memory_format))
+
+
+@ref("empty_strided.default")
+@factory
+def empty_strided(size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = None, device: Any = None) -> Value:
+    """A tensor with these strides, whose elements are not specified."""
+    shape, strides = tuple(size), tuple(stride)
+    if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
+        raise RuntimeError(f"empty_strided needs as many sizes as strides, none negative, but got {shape}, {strides}")
+    if is_dense(shape, strides):
+        return _laid_out(zeros(shape, dtype=dtype, device=device), strides)
+    return prims.as_strided(zeros(span(shape, strides), dtype=dtype, device=device), shape, strides, 0)
+
+
+@ref("empty_permuted.default")
+@factory
+def empty_permuted(
+    size: Sequence[int], physical_layout: Sequence[int], *, dtype: Dtype = None, device: Any = None
+) -> Value:
+    """A gapless tensor whose dims lie in memory in the given order, outermost first."""
+    if sorted(physical_layout) != list(range(len(size))):
+        raise RuntimeError(f"physical_layout {list(physical_layout)} is not a permutation of {len(size)} dimensions")
+    return empty_strided(size, dense_strides(size, physical_layout), dtype=dtype, device=device)
+
+
+def _new(a: Value, shape: Sequence[int], value: Operand, dtype: Dtype, device: Any) -> Value:
+    return filled(shape, value, dtype or a.dtype, a.device if device is None else canonical_device(device))
+
+
+def _like(a: Value, value: Operand, dtype: Dtype, device: Any, memory_format: Format) -> Value:
+    return _laid_out(_new(a, a.shape, value, dtype, device), format_strides(a, memory_format))
+
+
+@ref("full_like.default")
+@factory
+def full_like(
+    input: Value, fill_value: Operand, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None
+) -> Value:
+    """A tensor like `input` that holds `fill_value`."""
+    return _like(input, fill_value, dtype, device, memory_format)
+
+
+@ref("zeros_like.default")
+@factory
+def zeros_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
+    """A tensor of zeros like `input`."""
+    return _like(input, 0, dtype, device, memory_format)
+
+
+@ref("ones_like.default")
+@factory
+def ones_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
+    """A tensor of ones like `input`."""
+    return _like(input, 1, dtype, device, memory_format)
+
+
+@ref("empty_like.default")
+@factory
+def empty_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
+    """A tensor like `input`, whose elements are not specified."""
+    return _like(input, 0, dtype, device, memory_format)
+
+
+@ref("new_full.default")
+@factory
+def new_full(
+    input: Value, size: Sequence[int], fill_value: Operand, *, dtype: Dtype = None, device: Any = None
+) -> Value:
+    """As `full`, by default with the dtype and device of `input`."""
+    return _new(input, size, fill_value, dtype, device)
+
+
+@ref("new_zeros.default")
+@factory
+def new_zeros(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
+    """As `zeros`, by default with the dtype and device of `input`."""
+    return _new(input, sizes(size), 0, dtype, device)
+
+
+@ref("new_ones.default")
+@factory
+def new_ones(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
+    """As `ones`, by default with the dtype and device of `input`."""
+    return _new(input, sizes(size), 1, dtype, device)
+
+
+@ref("new_empty.default")
+@factory
+def new_empty(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
+    """As `empty`, by default with the dtype and device of `input`."""
+    return _new(input, sizes(size), 0, dtype, device)
+
+
+@ref("new_empty_strided.default")
+@factory
+def new_empty_strided(
+    input: Value, size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = None, device: Any = None
+) -> Value:
+    """As `empty_strided`, by default with the dtype and device of `input`."""
+    return empty_strided(size, stride, dtype=dtype or input.dtype, device=input.device if device is None else device)
