@@ -1,4 +1,4 @@
-__all__: list[str] = []
+"""Refs that compute each element of the result from the same element of their operands."""
 
 # isort: off
 # fmt: off
