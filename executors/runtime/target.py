@@ -1,6 +1,6 @@
 """What the compiler needs from whatever builds and runs its kernels: a GPU, or the emulator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -52,12 +52,16 @@ class Built:
 class Target(Protocol):
     device: torch.device
     properties: Properties
+    checks_bounds: bool  # whether `declare` is worth calling
 
     def build(self, code: Code) -> Callable[[], Built]:
         """Starts building, unless the kernel is cached. The function waits for it, or raises `BuildError`."""
 
+    def declare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Names every tensor that this thread's next launch may touch."""
+
     def stream(self) -> int:
         """The handle of torch's current stream on the device."""
 
-    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> torch.Tensor:
         """A tensor from torch's allocator."""

@@ -1,0 +1,178 @@
+"""Loads and launches kernels through the CUDA driver, in the context and on the streams that torch uses."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import addressof, c_char_p
+from functools import cache, lru_cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from executors.runtime import builds, nvrtc, torch_hooks
+from executors.runtime.target import Built, Code, Properties, Target
+
+_PORTABLE_CLUSTER = 8
+
+
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
+@cache
+def gpu_target(index: int) -> Target:
+    return _Gpu(index)
+
+
+class _Gpu:
+    checks_bounds = False
+
+    def __init__(self, index: int) -> None:
+        self._driver = _driver()
+        torch.cuda.init()
+        self.device = torch.device("cuda", index)
+        self.stream = torch_hooks.raw_stream_getter(index)
+        self.empty = torch_hooks.allocator("cuda")
+        handle = _call("cuDeviceGet", index)
+        self.properties = _properties(handle)
+        self._context = _call("cuDevicePrimaryCtxRetain", handle)
+        # Modules are never unloaded: a captured CUDA graph may replay a kernel long after its last use here.
+        self._loaded: dict[tuple[str, str, int, int, int], Built] = {}
+        self._loading = threading.Lock()
+
+    def declare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Only the emulator checks bounds."""
+
+    def build(self, code: Code) -> Callable[[], Built]:
+        capability = self.properties.capability
+        source_key = nvrtc.cubin_key(code.text, capability)
+        key = (source_key, code.name, code.threads, code.cluster, code.shared_bytes)
+        if key in self._loaded:
+            return lambda: self._loaded[key]
+        wait_for_cubin = builds.start(source_key, lambda: nvrtc.compile_cubin(code.text, capability)[0])
+
+        def wait() -> Built:
+            cubin = wait_for_cubin()
+            with self._loading:
+                if key not in self._loaded:
+                    with self._in_context(), self._outside_capture():
+                        self._loaded[key] = self._load(code, cubin)
+                return self._loaded[key]
+
+        return wait
+
+    def _load(self, code: Code, cubin: bytes) -> Built:
+        def attribute(name: str) -> Any:
+            return getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+        function = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), code.name.encode())
+        if code.shared_bytes > 48 * 1024:
+            _call("cuFuncSetAttribute", function, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), code.shared_bytes)
+        if code.cluster > _PORTABLE_CLUSTER:
+            _call("cuFuncSetAttribute", function, attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
+        return Built(
+            self._launcher(function, code.name, code.threads, code.shared_bytes),
+            registers=_call("cuFuncGetAttribute", attribute("NUM_REGS"), function),
+            local_bytes=_call("cuFuncGetAttribute", attribute("LOCAL_SIZE_BYTES"), function),
+        )
+
+    def _launcher(self, function: Any, name: str, threads: int, shared: int) -> Callable[[int, bytes, int], None]:
+        launch_kernel = self._driver.cuLaunchKernel
+        codes = self._driver.CUresult
+        wrong_context = (codes.CUDA_ERROR_INVALID_CONTEXT, codes.CUDA_ERROR_INVALID_HANDLE)
+
+        def launch(blocks: int, parameters: bytes, stream: int) -> None:
+            # The driver wants an array of one pointer to the struct, which is what a c_char_p holds. Nothing is
+            # copied, and nothing is shared between threads.
+            pointer = c_char_p(parameters)
+            (status,) = launch_kernel(
+                function, blocks, 1, 1, threads, 1, 1, shared, _stream(stream), addressof(pointer), 0
+            )
+            if not status:
+                return
+            # A new thread has no context. Finding that out by failing keeps the check off every other launch.
+            if status in wrong_context:
+                with self._in_context():
+                    (status,) = launch_kernel(
+                        function, blocks, 1, 1, threads, 1, 1, shared, _stream(stream), addressof(pointer), 0
+                    )
+            if status:
+                raise _error(f"Launching {name} ({blocks} blocks of {threads} threads, {shared} shared bytes)", status)
+
+        return launch
+
+    @contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """A thread without a context keeps this one, as it would after any call to the CUDA runtime."""
+        if int(_call("cuCtxGetCurrent")) == 0:
+            _call("cuCtxSetCurrent", self._context)
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+    @contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        """Loading may allocate, which would otherwise spoil a CUDA graph that any thread is capturing."""
+        relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            yield
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", previous)
+
+
+def _properties(device: Any) -> Properties:
+    def query(name: str) -> int:
+        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _call("cuDeviceGetAttribute", attribute, device)
+
+    return Properties(
+        capability=(query("COMPUTE_CAPABILITY_MAJOR"), query("COMPUTE_CAPABILITY_MINOR")),
+        multiprocessors=query("MULTIPROCESSOR_COUNT"),
+        threads_per_multiprocessor=query("MAX_THREADS_PER_MULTIPROCESSOR"),
+        registers_per_multiprocessor=query("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        shared_per_multiprocessor=query("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        shared_per_block=query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=query("L2_CACHE_SIZE"),
+        max_cluster=_PORTABLE_CLUSTER if query("CLUSTER_LAUNCH") else 1,
+    )
+
+
+@lru_cache(maxsize=256)
+def _stream(handle: int) -> Any:
+    """Given an integer, the bindings would make this object at every launch."""
+    return _driver().CUstream(handle)
+
+
+@cache
+def _driver() -> ModuleType:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DriverError("nvprims needs the CUDA bindings: pip install 'cuda-python>=13,<14'") from error
+    advice = (
+        "nvprims needs an NVIDIA GPU and a driver for CUDA 13 (release 580 or later). Install one, or use "
+        "executor='emulator' or 'aten' on CPU tensors"
+    )
+    try:
+        (status,) = driver.cuInit(0)
+    except (OSError, RuntimeError) as error:
+        raise DriverError(advice) from error
+    if status:
+        raise DriverError(f"{advice}. cuInit gave {status.name}")
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_driver(), name)(*args)
+    if status:
+        raise _error(name, status)
+    return results[0] if results else None
+
+
+def _error(action: str, status: Any) -> DriverError:
+    _, text = _driver().cuGetErrorString(status)
+    return DriverError(f"{action} failed with {status.name}: {(text or b'unknown error').decode()}")

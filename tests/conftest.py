@@ -1,0 +1,25 @@
+"""Fixtures that run the same tests on a GPU where there is one, and on the emulator elsewhere."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    # Workers and subprocesses inherit the variable, so a whole run shares one cache, and it is not the user's.
+    if not os.environ.get("NVPRIMS_CACHE_DIR"):
+        folder = os.environ["NVPRIMS_CACHE_DIR"] = tempfile.mkdtemp(prefix="nvprims-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session")
+def executor(device):
+    return "nvprims" if device == "cuda" else "emulator"
