@@ -1,2 +1,3 @@
 """Runs PyTorch code as fused, generated CUDA kernels."""
 
+from nvprims.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode

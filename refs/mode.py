@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from refs.core.eager import EAGER
 from refs.core.registry import Ref, lookup
-from refs.core.torch_hooks import TorchDispatchMode, decompose, is_composite
+from refs.core.torch_hooks import TorchDispatchMode, decompose, honour_lazy_bits, is_composite
 from refs.core.value import NoRef
 
 
@@ -26,6 +26,7 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if types:
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
+        honour_lazy_bits()
         function = lookup(op)
         if function is None and is_composite(op):
             with self:

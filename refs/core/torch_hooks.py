@@ -25,3 +25,15 @@ def is_composite(op: OpOverload) -> bool:
 def decompose(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs a composite's C++ definition, so that an active mode sees its parts."""
     return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+_LAZY_BITS = (torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative)
+
+
+def honour_lazy_bits() -> None:
+    """Torch ignores conjugate and negative bits inside a dispatch mode, so kernels that set them compute nonsense.
+
+    This undoes that until the mode's handler returns.
+    """
+    for key in _LAZY_BITS:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)

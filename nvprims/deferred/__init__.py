@@ -1,0 +1,1 @@
+"""Queues eager ATen calls, and runs each queue as one compiled program."""

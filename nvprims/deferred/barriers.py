@@ -1,0 +1,72 @@
+"""Closes the routes to an unfinished tensor that pass no dispatch mode.
+
+While any queue is open, the functions that read memory or order streams are wrapped so that they flush first. Unlike
+a function mode, this costs other calls nothing, and it holds inside backward and on every thread.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nvprims.deferred.queue import Queue
+from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS
+
+_lock = threading.Lock()
+_open: tuple[Queue, ...] = ()
+_originals: list[tuple[Any, str, Any]] = []  # None for an attribute that the owner inherits
+
+
+def flush_all() -> None:
+    """Launches everything that any mode has deferred."""
+    for queue in _open:
+        if queue.record:
+            queue.flush()
+
+
+def _after_flush(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        flush_all()
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _after_finishing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        for queue in _open:
+            if queue.record and queue.blocks([tensor], True):  # whoever has the memory may write it too
+                queue.flush()
+        return method(tensor, *args, **kwargs)
+
+    return wrapper
+
+
+_wrap_reader, _wrap_synchroniser = functools.lru_cache(64)(_after_finishing), functools.lru_cache(128)(_after_flush)
+
+
+def watch(queue: Queue) -> None:
+    global _open
+    with _lock:
+        if not _open:
+            groups = [(TENSOR_READERS, _wrap_reader), *((group, _wrap_synchroniser) for group in SYNCHRONISERS)]
+            for (owner, names), wrap in groups:
+                for name in names.split():
+                    if hasattr(owner, name):
+                        _originals.append((owner, name, vars(owner).get(name)))
+                        setattr(owner, name, wrap(getattr(owner, name)))
+        _open += (queue,)
+
+
+def unwatch(queue: Queue) -> None:
+    global _open
+    with _lock:
+        _open = tuple(other for other in _open if other is not queue)
+        while _originals and not _open:
+            owner, name, original = _originals.pop()
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)

@@ -1,0 +1,201 @@
+"""What one call will do, worked out once for each signature by tracing it alone. Nothing here holds a tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+import prims
+from executors.program import Fallback
+from nvprims.deferred.operators import Operator
+from nvprims.deferred.torch_hooks import allocator, is_zero_tensor
+from prims.layout import is_nested
+from prims.prim import Kind, Prim, Spec
+from refs.core.registry import Ref
+from refs.core.value import NoRef, Untraceable, Value, convert_leaves
+from refs.tracing.tracer import Tracer
+
+_PLAIN = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+class Operand:
+    """Stands for the next tensor, or the next float that is a graph input, in a call's arguments."""
+
+
+class Returned(NamedTuple):
+    """Stands for a result: a position in the call's fresh tensors followed by its operands."""
+
+    position: int
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A call that can be queued, unless `refusal` says why not."""
+
+    operator: Operator
+    function: Ref
+    refusal: Fallback | None = None
+    raised: bool = False  # whether the ref found the call bad, so that PyTorch probably will too
+    arguments: Any = None  # (args, kwargs) with an `Operand` for each tensor and each variable float
+    floats: int = 0
+    operands: Sequence[Spec] = ()
+    written: Sequence[int] = ()  # positions in `operands`
+    results: Sequence[Spec] = ()  # the fresh tensors
+    allocators: Sequence[Callable[[], torch.Tensor]] = ()
+    pack: Any = None  # makes the operator's return value from the fresh tensors followed by the operands
+    returns: Any = None  # the same, as a tree of `Returned`
+    seeds: Sequence[tuple] = ()  # the arguments of each `prims.seed`
+    device: Any = None
+    nbytes: int = 0  # read and written
+    on_host_scalars: bool = False  # whether every tensor is a 0-dim CPU one
+    prim_names: frozenset[str] = field(default_factory=frozenset)
+
+
+def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] | None) -> None:
+    """Appends all that a trace depends on to `key`. With `floats`, their values go there and not into the key."""
+    for a in args:
+        kind = type(a)
+        if kind in _PLAIN:
+            key.append(a)
+        elif isinstance(a, torch.Tensor):
+            tensors.append(a)
+            key += (a.shape, a.stride(), a.dtype, a.device, a.is_neg() or is_zero_tensor(a))
+        elif kind is float:
+            if floats is None:
+                key.append(a.hex())  # which tells 1.0 from 1 and -0.0 from 0.0, and equals itself for NaN
+            else:
+                key.append(float)
+                floats.append(a)
+        elif kind is bool:
+            key += (bool, a)
+        elif kind is list or kind is tuple:
+            key += (list, len(a))
+            sign(a, key, tensors, floats)
+        elif kind is complex:
+            key.append(repr(a))
+        else:
+            raise Untraceable(f"it takes a {kind.__name__}")
+
+
+def find_tensors(args: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    for a in args:
+        if isinstance(a, torch.Tensor):
+            tensors.append(a)
+        elif type(a) is list or type(a) is tuple:
+            find_tensors(a, tensors)
+    return tensors
+
+
+def host_scalar(number: float) -> torch.Tensor:
+    return torch.scalar_tensor(number, dtype=torch.float64, device=prims.sources.CPU)
+
+
+def bind(arguments: Any, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
+    """(args, kwargs) with the placeholders filled in."""
+    return convert_leaves(arguments, Operand, lambda leaf: next(tensors if leaf is _TENSOR else floats))
+
+
+_TENSOR, _FLOAT = Operand(), Operand()
+
+
+class _LibraryCall(Exception):
+    pass
+
+
+class _Probe(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: set[Any] = set()
+        self.draws: list[tuple] = []
+        self.prim_names: set[str] = set()
+
+    def apply(self, prim: Prim, args: tuple) -> Any:
+        if prim.kind in (Kind.LIBRARY, Kind.GRAPH):
+            raise _LibraryCall(prim)
+        if prim is prims.seed:
+            self.draws.append(args)
+        self.prim_names.add(prim.name)
+        return super().apply(prim, args)
+
+    def write(self, target: Any, source: Value) -> None:
+        self.targets.add(target.storage)
+        super().write(target, source)
+
+
+def probe(
+    operator: Operator, function: Ref, args: tuple, kwargs: dict, tensors: list[torch.Tensor], floats: list | None
+) -> Call:
+    """Traces one call. With `floats`, those arguments are traced as inputs."""
+    call, name = Call(operator, function), str(operator.op)
+    try:
+        _trace(call, (args, kwargs), tensors, floats or [])
+    except _LibraryCall as found:
+        copies = found.args[0] is prims.transfer
+        call.refusal = Fallback(name, "a copy to another device" if copies else "a library call", library=True)
+    except (NoRef, Untraceable) as reason:
+        call.refusal = Fallback(name, str(reason))
+    except Exception as failure:  # PyTorch will raise its own error, at the caller's line
+        call.refusal, call.raised = Fallback(name, f"its ref raised {failure!r}"), True
+    call.on_host_scalars = all(not a.shape and a.device.type == "cpu" for a in (*tensors, *call.results))
+    return call
+
+
+def _trace(call: Call, arguments: Any, tensors: list[torch.Tensor], floats: list[float]) -> None:
+    if any(is_zero_tensor(tensor) for tensor in tensors):
+        raise Untraceable("an operand is a zero tensor without memory")
+    if floats and not all(tensor.is_floating_point() for tensor in tensors):
+        raise Untraceable("only beside floating-point tensors does a float promote and convert as an input does")
+    call.arguments = convert_leaves(arguments, torch.Tensor, lambda tensor: _TENSOR)
+    if floats:
+        call.arguments = convert_leaves(call.arguments, float, lambda number: _FLOAT)
+    tracer = _Probe()
+    operands = [tracer.input(tensor) for tensor in tensors]
+    scalars = [tracer.input(host_scalar(number)) for number in floats]
+    for scalar in scalars:
+        scalar.weak = True
+    args, kwargs = bind(call.arguments, iter(operands), iter(scalars))
+    result = tracer.run(call.function, *args, **kwargs)
+
+    leaves: list[Any] = []
+    convert_leaves(result, Value, leaves.append)
+    given = {id(a): i for i, a in enumerate(operands) if call.operator.op._schema.is_mutable}
+    fresh = [leaf for leaf in leaves if id(leaf) not in given]
+    places = iter(range(len(fresh)))
+    call.returns = convert_leaves(
+        result, Value, lambda leaf: Returned(len(fresh) + given[id(leaf)] if id(leaf) in given else next(places))
+    )
+    call.pack = _packer(call.returns)
+    call.floats, call.seeds, call.prim_names = len(floats), tracer.draws, frozenset(tracer.prim_names)
+    call.operands = [a.spec._replace(offset=0) for a in operands]
+    call.written = [i for i, a in enumerate(operands) if a.storage in tracer.targets]
+    call.results = [leaf.spec._replace(offset=0) for leaf in fresh]
+    call.allocators = [allocator(spec) for spec in call.results]
+
+    made = [*call.results, *(call.operands[i] for i in call.written)]
+    call.nbytes = sum(map(_count_bytes, (*call.operands, *made)))
+    if not all(is_nested(spec.shape, spec.strides) for spec in call.results):
+        raise Untraceable("a result's elements overlap")
+    if any(spec.dtype.is_complex for spec in (*call.operands, *made)):
+        raise Untraceable("kernels do not compute on complex numbers")
+    specs = made or call.operands
+    devices = {spec.device for spec in specs if spec.shape or spec.device.type != "cpu"} or {s.device for s in specs}
+    if len(devices) != 1:
+        raise Untraceable("its results are not on one device")
+    (call.device,) = devices
+
+
+def _count_bytes(spec: Spec) -> int:
+    return prod([n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides)]) * spec.dtype.itemsize
+
+
+def _packer(returns: Any) -> Callable[[list], Any]:
+    if isinstance(returns, Returned):
+        position = returns.position
+        return lambda tensors: tensors[position]
+    if not isinstance(returns, (tuple, list)):
+        return lambda tensors: returns
+    parts = [_packer(part) for part in returns]
+    container = list if isinstance(returns, list) else tuple
+    return lambda tensors: container([part(tensors) for part in parts])

@@ -1,0 +1,202 @@
+"""The calls that have returned their tensors but not yet filled them.
+
+The queue keeps its inputs alive, and never its results: one that the caller drops is freed at once, as in eager,
+and no kernel writes it. Memory is followed by storage, so views need no record. All of a queue runs on one stream.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+from weakref import ref as weak
+
+import torch
+
+import prims
+from executors.program import Fallback, Options, Unsupported
+from nvprims.deferred import torch_hooks as hooks
+from nvprims.deferred.cache import BoundedCache
+from nvprims.deferred.calls import Call, host_scalar
+from nvprims.deferred.replay import Plan, build_plan, run_unfused
+from nvprims.deferred.torch_hooks import address_of, alias_of, current_stream, storage_of, unobserved
+from prims.prim import Spec
+
+MAX_CALLS = 512
+MAX_HELD_BYTES = 256 << 20  # of inputs that eager might have freed; a queue of larger calls may hold four calls' worth
+
+PLANS = BoundedCache(2048)
+_BLANKS: dict[tuple, Callable[[], torch.Tensor]] = {}  # makers of tensors without elements, by dtype and device
+
+
+class Buffer:
+    """A storage that the queue uses. It is result `number`, or if that is None it holds inputs."""
+
+    __slots__ = ("storage", "dtype", "number", "dirty", "views", "first")
+
+    def __init__(self, storage: torch.UntypedStorage, dtype: torch.dtype, number: int | None) -> None:
+        self.storage, self.dtype, self.number = weak(storage), dtype, number
+        self.dirty = number is not None  # whether its memory does not yet have what the caller believes it has
+        self.views: dict[tuple[Spec, int], int] = {}  # the position in the queue's inputs of each spec and offset
+        self.first = -1  # the first of those
+
+
+class Queue:
+    """Autograd's threads share it, so hold `lock` to use it. `log` is told of each plan that runs."""
+
+    def __init__(self, options: Options, log: Callable[[tuple[int, Plan | Fallback]], None]) -> None:
+        self.options, self.log, self.lock = options, log, threading.RLock()
+        self._settings = (options.executor, options.strict, options.numerics)
+        self.device: Any = None
+        self.stream: Any = None
+        self.task = -1  # the backward pass that made the last call, if any
+        self._clear()
+
+    def _clear(self) -> None:
+        self.record: list[Any] = []
+        self.buffers: dict[int, Buffer] = {}  # by the id of the storage, which a later one may reuse
+        self.inputs: list[torch.Tensor] = []
+        self.placement: list[int] = []  # which inputs share storage, and their addresses modulo 16
+        self.results: list[tuple[Any, Spec]] = []
+        self.calls = self.held = self.largest = 0
+
+    def find(self, storage: torch.UntypedStorage) -> Buffer | None:
+        buffer = self.buffers.get(id(storage))
+        return buffer if buffer is not None and buffer.storage() is storage else None
+
+    def blocks(self, tensors: list[torch.Tensor], writes: bool) -> bool:
+        """Whether the queue must run before these tensors are read, or if `writes` also changed."""
+        buffers = self.buffers
+        for tensor in tensors:
+            try:
+                storage = storage_of(tensor)
+            except (RuntimeError, NotImplementedError):  # it keeps its elements in other tensors
+                return True
+            buffer = buffers.get(id(storage))
+            if buffer is not None and (writes or buffer.dirty) and buffer.storage() is storage:
+                return True
+            if not storage.resizable():  # lent by or to another library, so another storage may have this memory
+                return True
+        return False
+
+    def follow_stream(self) -> None:
+        """Flushes if the stream has changed since the queue began, as autograd changes it without telling."""
+        if self.stream is not None and current_stream(self.stream[1]) != self.stream:
+            self.flush()
+
+    def add(self, call: Call, tensors: list[torch.Tensor], floats: list[float] | None) -> Any:
+        """Queues a call, and returns what its operator would."""
+        storages = [storage_of(tensor) for tensor in tensors]
+        lent = not all([storage.resizable() for storage in storages])
+        found = [self.find(storage) for storage in storages]
+        if self.record and (
+            lent
+            or call.device != self.device
+            or any([buffer and buffer.dtype is not spec.dtype for buffer, spec in zip(found, call.operands)])
+        ):
+            self.flush()
+            found = [None] * len(tensors)
+        try:
+            fresh = [allocate() for allocate in call.allocators]
+        except torch.OutOfMemoryError:
+            if not self.record:
+                raise
+            self.flush()  # which lets go of the inputs
+            return self.add(call, tensors, floats)
+        if not self.record:
+            self.device = device = call.device
+            self.stream = current_stream(device.index) if device.type == "cuda" else None
+
+        buffers, inputs = self.buffers, self.inputs
+        entry: list[Any] = [call]
+        for i, buffer in enumerate(found):
+            tensor = tensors[i]
+            if buffer is not None and buffer.number is not None:
+                entry.append((buffer.number, tensor.storage_offset()))
+                continue
+            if buffer is None:
+                storage = storages[i]
+                buffer = found[i] = self.find(storage) or Buffer(storage, tensor.dtype, None)
+                if buffer.first < 0:
+                    buffers[id(storage)], buffer.first = buffer, len(inputs)
+                    self.held += min(storage.nbytes(), tensor.nbytes)
+            position = buffer.views.setdefault((call.operands[i], tensor.storage_offset()), len(inputs))
+            if position == len(inputs):
+                inputs.append(alias_of(tensor))  # the caller may reshape its tensor, and autograd counts its owners
+                self.placement.append(buffer.first * 16 + address_of(tensor) % 16)
+            entry.append(position)
+        for i in call.written:
+            found[i].dirty = True  # type: ignore[union-attr]
+        if floats or call.seeds:
+            scalars = [*map(host_scalar, floats or ()), *[prims.seed.aten(*draw) for draw in call.seeds]]
+            entry += range(len(inputs), len(inputs) + len(scalars))
+            inputs += scalars
+        for tensor, spec in zip(fresh, call.results):
+            storage = storage_of(tensor)
+            buffer = buffers[id(storage)] = Buffer(storage, spec.dtype, len(self.results))
+            self.results.append((buffer.storage, spec))
+        self.record += entry
+        self.calls += 1
+        self.task = hooks.backward_task()
+        if call.nbytes > self.largest:
+            self.largest = call.nbytes
+        if lent or self.calls >= MAX_CALLS or (self.held > MAX_HELD_BYTES and self.held > 4 * self.largest):
+            self.flush()
+        return call.pack(fresh + tensors)
+
+    def flush(self) -> None:
+        """Launches all that is queued. Whatever then runs on the current stream sees the results."""
+        with self.lock:
+            if not self.record:
+                return
+            work, stream = (self.record, self.inputs, self.placement, self.results), self.stream
+            self._clear()
+            self.stream = None
+            if stream is None or current_stream(stream[1]) == stream:
+                unobserved(self._run, *work)
+                return
+            own = torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
+            with torch.cuda.stream(own):
+                unobserved(self._run, *work)
+            torch.cuda.current_stream(own.device).wait_stream(own)  # any event recorded for this came too early
+
+    def _run(self, record: list, inputs: list[torch.Tensor], placement: list[int], results: list) -> None:
+        live, out = [], []
+        for number, (reference, spec) in enumerate(results):
+            if (storage := reference()) is not None:
+                live.append(number)
+                out.append(_blank(spec).set_(storage, 0, spec.shape, spec.strides))
+        key: tuple = (self._settings, *record, None, *placement, None, *live)
+        plan = PLANS.get(key)
+        if plan is not None and plan.pinned:
+            plan = PLANS.get((key, _extents(inputs)))
+        if plan is None:
+            try:
+                plan = PLANS.store(key, build_plan(record, inputs, live, self.options))
+            except Exception as failure:  # the calls have returned, so their results are owed whatever went wrong
+                run_unfused(record, inputs, dict(zip(live, out)))
+                self._report(record, failure)
+                return
+            if plan.pinned:
+                PLANS.store((key, _extents(inputs)), plan)
+        self.log((self.task, plan))
+        inputs += plan.constants
+        plan.program.run(inputs, out)
+
+    def _report(self, record: list, failure: Exception) -> None:
+        if self.options.strict:
+            raise failure if isinstance(failure, Unsupported) else Unsupported(str(failure)) from failure
+        warnings.warn(f"nvprims ran queued calls unfused, as compiling them raised {failure!r}", stacklevel=2)
+        for call in record:
+            if isinstance(call, Call):
+                self.log((self.task, Fallback(str(call.operator.op), f"compiling raised {failure!r}")))
+
+
+def _blank(spec: Spec) -> torch.Tensor:
+    kind = spec[1:3]
+    if kind not in _BLANKS:
+        _BLANKS[kind] = hooks.allocator(Spec.contiguous((0,), spec.dtype, spec.device))
+    return _BLANKS[kind]()
+
+
+def _extents(inputs: list[torch.Tensor]) -> tuple:
+    return tuple([(tensor.storage_offset(), storage_of(tensor).nbytes()) for tensor in inputs])

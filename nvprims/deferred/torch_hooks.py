@@ -1,0 +1,78 @@
+"""The private parts of torch that deferring needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+from torch._C._dynamo import guards
+from torch.utils import _python_dispatch
+
+from prims.prim import Spec
+
+_C: Any = torch._C
+_MODE_KEYS = _C._TorchDispatchModeKey
+
+storage_of = _C.TensorBase.untyped_storage  # these two are torch's own, whatever is patched onto Tensor
+address_of = _C.TensorBase.data_ptr
+alias_of = _C.TensorBase.detach
+is_zero_tensor = _C.TensorBase._is_zerotensor
+bump_versions = _C._increment_version
+count_modes = _C._len_torch_dispatch_stack
+mode_at = _C._get_dispatch_stack_at
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = _C._pop_torch_dispatch_stack
+backward_task = _C._current_graph_task_id  # -1 outside backward
+current_stream: Any = getattr(_C, "_cuda_getCurrentStream", None)  # (stream id, device index, device type)
+_current_device: Any = getattr(_C, "_cuda_getDevice", None)
+
+# The Python dispatch key and all before it: autograd, autocast, functorch and the like.
+_ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
+
+# Ways to a tensor's memory that no dispatch mode sees, as (owner, names).
+TENSOR_READERS = (
+    torch.Tensor,
+    "tolist numpy data_ptr const_data_ptr untyped_storage apply_ __repr__ __dlpack__",
+)
+SYNCHRONISERS = [
+    (torch.Tensor, "map_ map2_ tensor_split"),
+    (torch, "tensor_split ctc_loss to_dlpack"),
+    (torch.utils.dlpack, "to_dlpack"),
+    (torch.UntypedStorage, "resize_ data_ptr"),
+    (_python_dispatch, "_pop_mode"),
+    (_C, "_set_default_dtype _cuda_synchronize _cuda_setStream _accelerator_synchronizeDevice _accelerator_setStream"),
+    (torch.cuda.Stream, "synchronize query wait_event wait_stream record_event"),
+    (torch.cuda.Event, "record wait"),
+    (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
+]
+
+
+def is_tracing_graph() -> bool:
+    """Whether `make_fx` is recording."""
+    return _C._get_dispatch_mode(_MODE_KEYS.PROXY) is not None
+
+
+def has_no_data() -> bool:
+    """Whether tensors are fake or functional ones for now."""
+    return any(_C._get_dispatch_mode(key) is not None for key in (_MODE_KEYS.FAKE, _MODE_KEYS.FUNCTIONAL))
+
+
+def unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function out of sight of autograd, autocast and all modes."""
+    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_MODES):
+        return function(*args)
+
+
+def allocator(spec: Spec) -> Callable[[], torch.Tensor]:
+    """The quickest way to make empty tensors of this spec."""
+    shape, dtype, device, strides, _ = spec
+
+    def anywhere() -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    if device.type == "cpu":
+        return lambda: guards._empty_strided_cpu(shape, strides, dtype)
+    if device.type != "cuda":
+        return anywhere
+    quick, index = guards._empty_strided_cuda, device.index
+    return lambda: quick(shape, strides, dtype) if _current_device() == index else anywhere()
