@@ -1,5 +1,25 @@
 """Views, factories, joining, padding and indexing: the refs that move elements without computing on them."""
 
+from refs.movement.advanced import index_put, index_put_
+from refs.movement.copies import (
+    alias_copy,
+    as_strided_copy,
+    as_strided_scatter,
+    diagonal_copy,
+    diagonal_scatter,
+    expand_copy,
+    narrow_copy,
+    permute_copy,
+    select_scatter,
+    slice_scatter,
+    squeeze_copy,
+    t_copy,
+    transpose_copy,
+    unbind_copy,
+    unfold_copy,
+    unsqueeze_copy,
+    view_copy,
+)
 from refs.movement.factories import (
     empty,
     empty_like,
@@ -18,8 +38,24 @@ from refs.movement.factories import (
     zeros,
     zeros_like,
 )
+from refs.movement.gathering import gather, index_select, take, take_along_dim
 from refs.movement.joining import block_diag, cat, column_stack, dstack, hstack, stack, vstack
+from refs.movement.padding import constant_pad_nd
 from refs.movement.ranges import arange, eye, linspace, logspace, tril_indices, triu_indices
+from refs.movement.rearranging import (
+    diag,
+    diag_embed,
+    flip,
+    fliplr,
+    flipud,
+    repeat,
+    roll,
+    rot90,
+    tril,
+    tril_,
+    triu,
+    triu_,
+)
 from refs.movement.reshaping import (
     T,
     atleast_1d,
@@ -38,6 +74,24 @@ from refs.movement.reshaping import (
     unflatten,
     view_as,
 )
+from refs.movement.scattering import (
+    index_add,
+    index_add_,
+    index_copy,
+    index_copy_,
+    index_fill,
+    index_fill_,
+    index_reduce,
+    masked_scatter,
+    masked_scatter_,
+    put,
+    scatter,
+    scatter_,
+    scatter_add,
+    scatter_add_,
+    scatter_reduce,
+)
+from refs.movement.searching import bucketize, isin, searchsorted
 from refs.movement.splitting import chunk, dsplit, hsplit, split, split_with_sizes, tensor_split, unbind, vsplit
 from refs.movement.views import (
     alias,
@@ -60,12 +114,19 @@ from refs.movement.views import (
 )
 
 __all__ = [
-    "T", "alias", "arange", "as_strided", "atleast_1d", "atleast_2d", "atleast_3d", "block_diag", "broadcast_shapes",
-    "broadcast_tensors", "broadcast_to", "cat", "chunk", "column_stack", "contiguous", "diagonal", "dsplit", "dstack",
-    "empty", "empty_like", "empty_permuted", "empty_strided", "expand", "expand_as", "eye", "flatten", "full",
-    "full_like", "hsplit", "hstack", "linspace", "logspace", "meshgrid", "movedim", "narrow", "new_empty",
-    "new_empty_strided", "new_full", "new_ones", "new_zeros", "ones", "ones_like", "permute", "ravel", "reshape",
-    "reshape_as", "scalar_tensor", "select", "split", "split_with_sizes", "squeeze", "stack", "swap_axes", "t",
-    "tensor_split", "transpose", "tril_indices", "triu_indices", "unbind", "unflatten", "unfold", "unsqueeze", "view",
-    "view_as", "view_as_complex", "view_as_real", "vsplit", "vstack", "zeros", "zeros_like",
+    "T", "alias", "alias_copy", "arange", "as_strided", "as_strided_copy", "as_strided_scatter", "atleast_1d",
+    "atleast_2d", "atleast_3d", "block_diag", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize",
+    "cat", "chunk", "column_stack", "constant_pad_nd", "contiguous", "diag", "diag_embed", "diagonal", "diagonal_copy",
+    "diagonal_scatter", "dsplit", "dstack", "empty", "empty_like", "empty_permuted", "empty_strided", "expand",
+    "expand_as", "expand_copy", "eye", "flatten", "flip", "fliplr", "flipud", "full", "full_like", "gather", "hsplit",
+    "hstack", "index_add", "index_add_", "index_copy", "index_copy_", "index_fill", "index_fill_", "index_put",
+    "index_put_", "index_reduce", "index_select", "isin", "linspace", "logspace", "masked_scatter", "masked_scatter_",
+    "meshgrid", "movedim", "narrow", "narrow_copy", "new_empty", "new_empty_strided", "new_full", "new_ones",
+    "new_zeros", "ones", "ones_like", "permute", "permute_copy", "put", "ravel", "repeat", "reshape", "reshape_as",
+    "roll", "rot90", "scalar_tensor", "scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce",
+    "searchsorted", "select", "select_scatter", "slice_scatter", "split", "split_with_sizes", "squeeze", "squeeze_copy",
+    "stack", "swap_axes", "t", "t_copy", "take", "take_along_dim", "tensor_split", "transpose", "transpose_copy",
+    "tril", "tril_", "tril_indices", "triu", "triu_", "triu_indices", "unbind", "unbind_copy", "unflatten", "unfold",
+    "unfold_copy", "unsqueeze", "unsqueeze_copy", "view", "view_as", "view_as_complex", "view_as_real", "view_copy",
+    "vsplit", "vstack", "zeros", "zeros_like",
 ]  # fmt: skip

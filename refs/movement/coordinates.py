@@ -6,7 +6,7 @@ import torch
 
 import prims
 from prims.layout import Shape, contiguous_strides
-from refs.core.promotion import to_dtype
+from refs.core.promotion import demote, to_dtype, widen
 from refs.core.value import Value
 
 
@@ -59,3 +59,16 @@ def remap(a: Value, sources: dict[int, Value]) -> Value:
     shape = tuple([sources[dim].shape[0] if dim in sources else n for dim, n in enumerate(a.shape)])
     vectors = [sources[dim] if dim in sources else prims.iota(n, a.device) for dim, n in enumerate(shape)]
     return prims.gather(a, tuple([along(vector, shape, dim) for dim, vector in enumerate(vectors)]))
+
+
+def unmap(a: Value, sources: dict[int, Value], shape: Sequence[int]) -> Value:
+    """The gradient of `remap`: a tensor of `shape` in which each element of `a` is added where it came from."""
+    vectors = [sources[dim] if dim in sources else prims.iota(n, a.device) for dim, n in enumerate(a.shape)]
+    return scatter_sum(shape, [along(vector, a.shape, dim) for dim, vector in enumerate(vectors)], a)
+
+
+def scatter_sum(shape: Sequence[int], indices: Sequence[Value], source: Value) -> Value:
+    """Zeros to which `source` is added at `indices`. Half precision is summed in float32 and rounded once."""
+    wide = widen(source)
+    zeros = prims.full(tuple(shape), 0, wide.dtype, wide.device)
+    return demote(prims.scatter(zeros, tuple(indices), wide, "sum"), source.dtype)
