@@ -68,9 +68,14 @@ from prims.library import (
     attention_backward,
     convolution,
     convolution_backward,
+    ctc,
+    factorize,
     fft,
     matmul,
+    matrix_exp,
     reinterpret,
+    sample,
+    solve,
     sort,
     transfer,
 )
@@ -89,15 +94,17 @@ from prims.movement import (
 )
 from prims.reductions import amax, amin, argmax, argmin, mean, prod, scan, sum, sum_exp, var
 from prims.sources import full, iota, seed, uniform
+from prims.special import igamma, recurrence
 
 __all__ = [
     "abs", "acos", "acosh", "add", "amax", "amin", "argmax", "argmin", "as_strided", "asin", "asinh", "atan", "atan2",
     "atanh", "attention", "attention_backward", "bitcast", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor",
     "broadcast_in_dim", "cat", "ceil", "clone", "convert_element_type", "convolution", "convolution_backward",
-    "copysign", "cos", "cosh", "demote", "div", "eq", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "fft",
-    "floor", "fma", "fmod", "full", "gather", "hypot", "iota", "le", "lgamma", "log", "log10", "log1p", "log2", "lt",
-    "matmul", "maximum", "mean", "minimum", "mul", "ne", "neg", "nextafter", "overlay", "pad", "pow", "prod",
-    "reinterpret", "round", "rsqrt", "scan", "scatter", "seed", "shift_left", "shift_right", "sigmoid", "signbit",
-    "sin", "sinh", "slice_in_dim", "sort", "sqrt", "sub", "sum", "sum_exp", "tan", "tanh", "transfer", "transpose",
-    "trunc", "uniform", "var", "view", "where",
+    "copysign", "cos", "cosh", "ctc", "demote", "div", "eq", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1",
+    "factorize", "fft", "floor", "fma", "fmod", "full", "gather", "hypot", "iota", "le", "lgamma", "log", "log10",
+    "log1p", "log2", "lt", "matmul", "matrix_exp", "maximum", "mean", "minimum", "mul", "ne", "neg", "nextafter",
+    "overlay", "pad", "pow", "prod", "reinterpret", "round", "rsqrt", "scan", "scatter", "seed", "shift_left",
+    "shift_right", "sigmoid", "signbit", "sin", "sinh", "slice_in_dim", "solve", "sort", "sqrt", "sub", "sum",
+    "sum_exp", "tan", "tanh", "transfer", "transpose", "trunc", "uniform", "var", "view", "where",
+    "igamma", "recurrence", "sample",
 ]  # fmt: skip

@@ -72,8 +72,27 @@ convolution_backward = _library("convolution_backward", "The gradients of convol
 attention = _library("attention", "PyTorch's fused attention kernels.", " ".join(_ATTENTION))
 attention_backward = _library("attention_backward", "Their gradients.", " ".join(f"{n}_backward" for n in _ATTENTION))
 fft = _library("fft", "Discrete Fourier transforms.", "_fft_c2c _fft_r2c _fft_c2r")
-sort = _library("sort", "Sorting, whole or of the first k.", "sort topk")
+sort = _library("sort", "Sorting, and selecting by rank or by count.", "sort topk kthvalue median nanmedian mode")
+factorize = _library(
+    "factorize",
+    "Matrix factorisations, and the products that unpack them.",
+    "_linalg_det _linalg_slogdet _linalg_eigh _linalg_eigvals _linalg_svd linalg_eig linalg_cholesky_ex cholesky "
+    "linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex lu_unpack linalg_qr geqrf linalg_householder_product ormqr",
+)
+solve = _library(
+    "solve",
+    "Linear systems, inverses and least squares.",
+    "_linalg_solve_ex linalg_lu_solve linalg_ldl_solve linalg_solve_triangular triangular_solve cholesky_solve "
+    "linalg_inv_ex cholesky_inverse linalg_pinv linalg_lstsq _linalg_check_errors",
+)
+matrix_exp = _library("matrix_exp", "The matrix exponential, whose steps depend on the data.", "linalg_matrix_exp")
+ctc = _library("ctc", "Connectionist temporal classification and its gradient.", "_ctc_loss _ctc_loss_backward")
 reinterpret = _library(
     "reinterpret", "Views that change the dtype or set a bit.", "view view_as_real view_as_complex _conj _neg_view"
 )
 transfer = _library("transfer", "A copy to another device.", "_to_copy")
+sample = _library(
+    "sample",
+    "Random draws that loop or check their data. Like `seed`, they move the device's generator on.",
+    "multinomial poisson binomial _standard_gamma _sample_dirichlet randperm",
+)

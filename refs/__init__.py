@@ -1,7 +1,15 @@
 """PyTorch's operations, written in prims. Each ref has the signature of the torch function of its name."""
 
+from refs import foreach  # noqa: F401  (imported for the operators that it registers)
+from refs import nn as nn
+from refs import special as special
+from refs.extension import register as register
 from refs.library import *  # noqa: F403
 from refs.mode import TorchRefsMode as TorchRefsMode
 from refs.movement import *  # noqa: F403
+from refs.nn.functional import relu as relu
+from refs.nn.functional import relu_ as relu_
 from refs.pointwise import *  # noqa: F403
 from refs.reductions import *  # noqa: F403
+from refs.sampling import *  # noqa: F403
+from refs.special.top_level import *  # noqa: F403

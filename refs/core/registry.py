@@ -131,7 +131,8 @@ def lookup(op: OpOverload) -> Ref | None:
 
         def with_out(*args: Any, **kwargs: Any) -> Any:
             targets = [kwargs.pop(out) for out in outs]
-            return store_out(targets[0] if len(targets) == 1 else targets, functional(*args, **kwargs))
+            stored = store_out(targets[0] if len(targets) == 1 else targets, functional(*args, **kwargs))
+            return stored if op._schema.returns else None
 
         return with_out
     if (found := _BY_OPERATOR.get(f"{op.namespace}.{name}")) is not None:

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "TorchDispatchMode", "decompose", "is_composite"]
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "decompose", "is_composite"]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -37,3 +37,8 @@ def honour_lazy_bits() -> None:
     """
     for key in _LAZY_BITS:
         torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+
+
+def overload_of_custom_op(definition: Any) -> OpOverload:
+    """The operator that `torch.library.custom_op` defined."""
+    return definition._opoverload

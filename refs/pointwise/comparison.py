@@ -8,6 +8,7 @@ import prims
 from refs.core.promotion import Promotion, elementwise, to_dtype
 from refs.core.registry import in_place, ref
 from refs.core.value import Operand, Value
+from refs.pointwise.complex_numbers import parts
 from refs.pointwise.operands import constant, require
 
 _comparison = elementwise("input", "other", promotion=Promotion.EXACT)
@@ -72,7 +73,7 @@ def isnan(input: Value) -> Value:
 def isinf(input: Value) -> Value:
     """Where an element, or either part of it, is infinite."""
     if input.dtype.is_complex:
-        return isinf(input.real()) | isinf(input.imag())
+        return prims.bitwise_or(*map(isinf, parts(input)))
     return prims.eq(prims.abs(input), math.inf) if input.dtype.is_floating_point else _never(input)
 
 
@@ -97,7 +98,7 @@ def isneginf(input: Value) -> Value:
 def isfinite(input: Value) -> Value:
     """Where an element is neither infinite nor NaN."""
     if input.dtype.is_complex:
-        return isfinite(input.real()) & isfinite(input.imag())
+        return prims.bitwise_and(*map(isfinite, parts(input)))
     return prims.lt(prims.abs(input), math.inf) if input.dtype.is_floating_point else ~_never(input)
 
 
@@ -105,7 +106,7 @@ def isfinite(input: Value) -> Value:
 @_test
 def isreal(input: Value) -> Value:
     """Where the imaginary part is zero."""
-    return input.imag() == 0 if input.dtype.is_complex else ~_never(input)
+    return prims.eq(parts(input)[1], 0) if input.dtype.is_complex else ~_never(input)
 
 
 @ref("signbit", out=True)

@@ -13,6 +13,7 @@ from refs.core.promotion import Promotion, elementwise, is_host_scalar, result_d
 from refs.core.registry import in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, result_strides, with_strides
 from refs.core.value import NoRef, Operand, Value
+from refs.pointwise.complex_numbers import complex, parts
 from refs.pointwise.operands import binary, check_representable, first_tensor, require
 
 _selecting = elementwise("input", "other", promotion=Promotion.EXACT)
@@ -128,7 +129,7 @@ def nan_to_num(
     if category(input.dtype) in "bi":
         return input
     if input.dtype.is_complex:
-        return nan_to_num(input.real(), nan, posinf, neginf).complex(nan_to_num(input.imag(), nan, posinf, neginf))
+        return complex(*[nan_to_num(part, nan, posinf, neginf) for part in parts(input)])
     largest = torch.finfo(input.dtype).max
     result = prims.where(prims.ne(input, input), 0 if nan is None else nan, input)
     result = prims.where(prims.eq(input, math.inf), largest if posinf is None else posinf, result)

@@ -1,0 +1,5 @@
+"""The refs of `torch.nn`."""
+
+from refs.nn import functional
+
+__all__ = ["functional"]
