@@ -72,7 +72,7 @@ def _log_softmax(input: Value, dim: int, half_to_float: bool) -> Value:
 
 
 @implements("_safe_softmax")
-def _safe_softmax(input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+def safe_softmax(input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     """A row that is all minus infinity gives zeros."""
     dtype = dtype or input.dtype
     return _normalize(to_dtype(input, dtype), dim, dtype, safe=True)
