@@ -24,7 +24,7 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if types:
+        if any(kind is not torch.Tensor for kind in types):  # autograd's `detach` names the plain type too
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         honour_lazy_bits()
         function = lookup(op)
