@@ -4,6 +4,7 @@ from refs import foreach  # noqa: F401  (imported for the operators that it regi
 from refs import nn as nn
 from refs import special as special
 from refs.extension import register as register
+from refs import meta as meta
 from refs.library import *  # noqa: F403
 from refs.mode import TorchRefsMode as TorchRefsMode
 from refs.movement import *  # noqa: F403

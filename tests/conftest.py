@@ -7,6 +7,8 @@ import tempfile
 import pytest
 import torch
 
+pytest_plugins = ["tests.conformance.plugin"]
+
 
 def pytest_configure(config):
     # Workers and subprocesses inherit the variable, so a whole run shares one cache, and it is not the user's.

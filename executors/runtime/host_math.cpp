@@ -61,9 +61,12 @@ static Real erfcx(Real x) {
   return sum / (x * sqrtl(PI));
 }
 
+static Real erfinv(Real y);
+
 // Newton's method on log(erfc), which is concave, so that it converges from any start.
 static Real erfcinv(Real y) {
   if (!(y > 0 && y < 2)) return y == 0 ? INFINITY : y == 2 ? -INFINITY : NAN;
+  if (fabsl(1 - y) < 0.5) return erfinv(1 - y);
   if (y > 1) return -erfcinv(2 - y);
   Real x = sqrtl(-logl(y));
   for (int step = 0; step < 8; ++step) x += (logl(erfcx(x) / y) - x * x) * erfcx(x) * sqrtl(PI) / 2;
