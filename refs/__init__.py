@@ -1,6 +1,8 @@
 """PyTorch's operations, written in prims. Each ref has the signature of the torch function of its name."""
 
+from refs import fft as fft
 from refs import foreach  # noqa: F401  (imported for the operators that it registers)
+from refs import linalg as linalg
 from refs import nn as nn
 from refs import special as special
 from refs.extension import register as register

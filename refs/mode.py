@@ -26,6 +26,8 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind is not torch.Tensor for kind in types):  # autograd's `detach` names the plain type too
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
+        if torch.Tag.inplace_view in op.tags:  # only the tensor's own shape changes, so nothing is computed
+            return op(*args, **kwargs)
         honour_lazy_bits()
         function = lookup(op)
         if function is None and is_composite(op):

@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms. Each fits its input to the sizes asked for, then makes one library call.
+"""Discrete Fourier transforms. Each fits its input to the sizes asked for, then calls the library.
 
 A real signal has a Hermitian spectrum, so only the first half of that along the last dim is stored.
 """
@@ -69,8 +69,10 @@ def _r2c(input: Value, s: Sizes, dim: Sizes, norm: str | None, forward: bool) ->
     if input.dtype.is_complex or not dims:
         raise RuntimeError(f"this transform expects a real input and at least one dim, got {input} and {list(dims)}")
     x = _fitted(input, dims, sizes)
-    spectrum = library_call(prims.fft, aten._fft_r2c.default, x, dims, _scaling(norm, forward), True)
-    return spectrum if forward else spectrum.conj_physical()
+    if forward:
+        return library_call(prims.fft, aten._fft_r2c.default, x, dims, _scaling(norm, True), True)
+    half = library_call(prims.fft, aten._fft_r2c.default, x, dims[-1:], _scaling(norm, False), True).conj_physical()
+    return _c2c(half, None, dims[:-1], norm, False) if dims[:-1] else half
 
 
 def _c2r(input: Value, s: Sizes, dim: Sizes, norm: str | None, forward: bool) -> Value:

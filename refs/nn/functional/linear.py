@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 
 import prims
+from prims.elementwise import category
 from refs.core.promotion import demote, widen
 from refs.core.registry import ref
 from refs.core.value import REFS, Value
@@ -54,6 +55,8 @@ def _convolve(
         return _convolve(rank, batch, weight, bias, stride, padding, dilation, groups, output_padding).squeeze(0)
     if input.ndim != rank + 2:
         raise RuntimeError(f"Expected {rank + 1}D (unbatched) or {rank + 2}D (batched) input, but got {input.shape}")
+    if bias is not None and category(bias.dtype) != category(input.dtype):
+        raise RuntimeError(f"Input type ({input.dtype}) and bias type ({bias.dtype}) should be the same")
     if input.dtype.is_complex:
         a, b, c, d = input.real(), input.imag(), weight.real(), weight.imag()
         ac, bd, ad, bc = (
