@@ -1,5 +1,6 @@
 """Views, factories, joining, padding and indexing: the refs that move elements without computing on them."""
 
+from refs.movement import windows  # noqa: F401  (they register ATen operators)
 from refs.movement.advanced import index_put, index_put_
 from refs.movement.copies import (
     alias_copy,

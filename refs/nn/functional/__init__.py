@@ -26,8 +26,22 @@ from refs.nn.functional.losses_regression import (
 from refs.nn.functional.normalization import (
     batch_norm, group_norm, instance_norm, layer_norm, log_softmax, normalize, rms_norm, softmax, softmin,
 )
+from refs.nn.functional import embedding_bags  # noqa: F401  (imported for the operators that it registers)
+from refs.nn.functional.embedding import embedding, one_hot
+from refs.nn.functional.interpolation import interpolate
+from refs.nn.functional.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from refs.nn.functional.pooling_adaptive import (
+    adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, adaptive_max_pool1d, adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
+from refs.nn.functional.spatial import channel_shuffle, fold, pad, pixel_shuffle, pixel_unshuffle, unfold
+from refs.nn.functional.spatial_sampling import affine_grid, grid_sample
 
 __all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "affine_grid", "avg_pool1d", "avg_pool2d", "avg_pool3d", "channel_shuffle", "embedding",
+    "fold", "grid_sample", "interpolate", "max_pool1d", "max_pool2d", "max_pool3d", "one_hot", "pad", "pixel_shuffle",
+    "pixel_unshuffle", "unfold",
     "batch_norm", "bilinear", "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cosine_embedding_loss", "cosine_similarity",
     "cross_entropy", "group_norm", "hinge_embedding_loss", "huber_loss", "instance_norm", "kl_div", "l1_loss",
