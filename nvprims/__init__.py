@@ -1,3 +1,10 @@
 """Runs PyTorch code as fused, generated CUDA kernels."""
 
 from nvprims.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode
+from nvprims.compat import NvfuserPrimsMode as NvfuserPrimsMode
+from nvprims.mode import TorchRefsNvfuserCapabilityMode as TorchRefsNvfuserCapabilityMode
+from nvprims.ops import *  # noqa: F403
+from executors.program import Unsupported as Unsupported
+from nvprims.jitted import explain as explain
+from nvprims.jitted import jit as jit
+from nvprims.report import Report as Report

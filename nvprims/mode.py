@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 from executors.names import parse_options
+from nvprims.compat import lower
 from nvprims.deferred import barriers
 from nvprims.deferred.interceptor import Interceptor, as_fallback
 from nvprims.deferred.replay import Plan
@@ -59,9 +61,7 @@ class TorchRefsNvfuserMode:
 
     def __enter__(self) -> "TorchRefsNvfuserMode":
         skips = self._skips
-        interceptor = Interceptor(
-            self._options, self._min_bytes, skips, self._log.append, lambda op, args, kwargs: op(*args, **kwargs)
-        )
+        interceptor = Interceptor(self._options, self._min_bytes, skips, self._log.append, partial(lower, skips))
         with ExitStack() as stack:
             for outer in map(mode_at, range(count_modes())):
                 if isinstance(outer, Interceptor):
@@ -81,6 +81,9 @@ class TorchRefsNvfuserMode:
         with stack, interceptor.queue.lock:
             interceptor.paused += 1
             interceptor.queue.flush()
+
+
+TorchRefsNvfuserCapabilityMode = TorchRefsNvfuserMode  # the name under which PyTorch released it
 
 
 def _resume(interceptor: Interceptor) -> None:

@@ -31,10 +31,9 @@ class Skips(TorchFunctionMode):
             self._thread.inside = outer
 
     def cover(self, op: Any, prim_names: Collection[str]) -> bool:
-        """Whether this call of an operator, whose ref uses these prims, is to be skipped."""
+        """Whether this call, of an operator or of none, which uses these prims, is to be skipped."""
         return (
             getattr(self._thread, "inside", False)
-            or str(op) in self.names
-            or str(op.overloadpacket) in self.names
+            or (op is not None and (str(op) in self.names or str(op.overloadpacket) in self.names))
             or not self._prims.isdisjoint(prim_names)
         )

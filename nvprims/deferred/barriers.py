@@ -9,8 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from nvprims.deferred.calls import Probe
 from nvprims.deferred.queue import Queue
 from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS
+from prims.prim import interpreter
 
 _lock = threading.Lock()
 _open: tuple[Queue, ...] = ()
@@ -37,7 +39,8 @@ def _after_finishing(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         for queue in _open:
-            if queue.record and queue.blocks([tensor], True):  # whoever has the memory may write it too
+            # Whoever has the memory may write it too.
+            if queue.record and queue.blocks([tensor], True) and not isinstance(interpreter.get(), Probe):
                 queue.flush()
         return method(tensor, *args, **kwargs)
 

@@ -104,7 +104,9 @@ class _LibraryCall(Exception):
     pass
 
 
-class _Probe(Tracer):
+class Probe(Tracer):
+    """While it is the context, a look at a storage is for its identity alone."""
+
     def __init__(self) -> None:
         super().__init__()
         self.targets: set[Any] = set()
@@ -130,7 +132,8 @@ def probe(
     """Traces one call. With `floats`, those arguments are traced as inputs."""
     call, name = Call(operator, function), str(operator.op)
     try:
-        _trace(call, (args, kwargs), tensors, floats or [])
+        tracer = Probe()
+        tracer.run(_trace, tracer, call, (args, kwargs), tensors, floats or [])
     except _LibraryCall as found:
         copies = found.args[0] is prims.transfer
         call.refusal = Fallback(name, "a copy to another device" if copies else "a library call", library=True)
@@ -142,7 +145,7 @@ def probe(
     return call
 
 
-def _trace(call: Call, arguments: Any, tensors: list[torch.Tensor], floats: list[float]) -> None:
+def _trace(tracer: Probe, call: Call, arguments: Any, tensors: list[torch.Tensor], floats: list[float]) -> None:
     if any(is_zero_tensor(tensor) for tensor in tensors):
         raise Untraceable("an operand is a zero tensor without memory")
     if floats and not all(tensor.is_floating_point() for tensor in tensors):
@@ -150,13 +153,12 @@ def _trace(call: Call, arguments: Any, tensors: list[torch.Tensor], floats: list
     call.arguments = convert_leaves(arguments, torch.Tensor, lambda tensor: _TENSOR)
     if floats:
         call.arguments = convert_leaves(call.arguments, float, lambda number: _FLOAT)
-    tracer = _Probe()
     operands = [tracer.input(tensor) for tensor in tensors]
     scalars = [tracer.input(host_scalar(number)) for number in floats]
     for scalar in scalars:
         scalar.weak = True
     args, kwargs = bind(call.arguments, iter(operands), iter(scalars))
-    result = tracer.run(call.function, *args, **kwargs)
+    result = call.function(*args, **kwargs)
 
     leaves: list[Any] = []
     convert_leaves(result, Value, leaves.append)

@@ -16,7 +16,7 @@ from nvprims.deferred.operators import Operator, Role, describe_operator
 from nvprims.deferred.queue import Queue
 from nvprims.skipping import Skips
 from refs.core.registry import Ref, lookup
-from refs.core.torch_hooks import TorchDispatchMode, decompose, honour_lazy_bits
+from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits
 from refs.core.value import Untraceable
 
 CALLS = BoundedCache(16384)
@@ -60,7 +60,7 @@ class Interceptor(TorchDispatchMode):
             if hooks.has_no_data():
                 self.queue.flush()
                 return op(*args, **kwargs)
-        if types:
+        if types and has_subclass(types):
             self.queue.flush()
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if operator.role is _METADATA or self.paused:

@@ -22,6 +22,7 @@ count_modes = _C._len_torch_dispatch_stack
 mode_at = _C._get_dispatch_stack_at
 push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = _C._pop_torch_dispatch_stack
+below_autograd = _C._AutoDispatchBelowAutograd
 backward_task = _C._current_graph_task_id  # -1 outside backward
 current_stream: Any = getattr(_C, "_cuda_getCurrentStream", None)  # (stream id, device index, device type)
 _current_device: Any = getattr(_C, "_cuda_getDevice", None)
@@ -52,9 +53,13 @@ def is_tracing_graph() -> bool:
     return _C._get_dispatch_mode(_MODE_KEYS.PROXY) is not None
 
 
+def is_functionalising() -> bool:
+    return _C._get_dispatch_mode(_MODE_KEYS.FUNCTIONAL) is not None
+
+
 def has_no_data() -> bool:
     """Whether tensors are fake or functional ones for now."""
-    return any(_C._get_dispatch_mode(key) is not None for key in (_MODE_KEYS.FAKE, _MODE_KEYS.FUNCTIONAL))
+    return _C._get_dispatch_mode(_MODE_KEYS.FAKE) is not None or is_functionalising()
 
 
 def unobserved(function: Callable[..., Any], *args: Any) -> Any:

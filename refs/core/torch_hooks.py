@@ -42,3 +42,35 @@ def honour_lazy_bits() -> None:
 def overload_of_custom_op(definition: Any) -> OpOverload:
     """The operator that `torch.library.custom_op` defined."""
     return definition._opoverload
+
+
+no_function_handler = torch._C._disabled_torch_function_impl
+without_dispatch = torch._C._DisableTorchDispatch
+
+
+def hollow_tensor(cls: Any, spec: Any) -> Any:
+    """An instance of a tensor subclass that has this metadata and no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, spec.shape, spec.strides, spec.offset, dtype=spec.dtype, device=spec.device
+    )
+
+
+def become(hollow: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Turns a hollow tensor, for all who hold it, into `tensor`, which must not be used again."""
+    torch._C._swap_tensor_impl(hollow, tensor)
+    hollow.__class__ = torch.Tensor
+
+
+def forward_call_number() -> int:
+    """Numbers the differentiable call being made, as `backward_call_number` will while its derivative runs."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def backward_call_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def has_subclass(types: tuple[type, ...]) -> bool:
+    """Whether a dispatch mode was told of a type that dispatches by itself. For `detach` it is told of any type."""
+    return any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types)  # type: ignore[attr-defined]
