@@ -45,6 +45,7 @@ def overload_of_custom_op(definition: Any) -> OpOverload:
 
 
 no_function_handler = torch._C._disabled_torch_function_impl
+under_transform = torch._C._are_functorch_transforms_active
 without_dispatch = torch._C._DisableTorchDispatch
 
 

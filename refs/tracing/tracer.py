@@ -4,6 +4,7 @@ A traced value is a strided view of a `Storage`, whose content is a node. A writ
 view finds its elements again by its strides, so aliasing needs no rule for each view operation.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class Tracer(Context):
         self.origin: Origin | None = None  # the torch call being traced
         self.pinned = False  # whether the graph holds only for these storage offsets and sizes
         self._storages: dict[int, Storage] = {}
+        self._spare_numbers = itertools.count(-1, -1)
         self._known: dict[tuple[Prim, str], Node] = {}
 
     def input(self, tensor: torch.Tensor) -> Traced:
@@ -69,6 +71,11 @@ class Tracer(Context):
             self._cover(storage)
             value.cached_for = None
         return value
+
+    def placeholder(self, spec: Spec) -> Traced:
+        """An input of which there is no example. It has its storage to itself, and the caller adds it to a graph."""
+        node = Node(INPUT, (spec, next(self._spare_numbers)))
+        return Traced(node, Storage(node))
 
     def constant(self, tensor: torch.Tensor) -> Traced:
         self.constants.append(len(self.inputs))

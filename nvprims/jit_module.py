@@ -1,0 +1,44 @@
+"""A jitted module is the module itself with another `forward`: the two share one `__dict__`.
+
+So parameters, buffers, `state_dict` keys, hooks, attributes and `training` cannot drift apart.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from executors.program import Options
+
+
+class JittedModule:
+    __slots__ = ()
+    _original: torch.nn.Module
+    _forward: Any
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        try:
+            return object.__getattribute__(self, "_forward")
+        except AttributeError:  # a replica, made by copying `__dict__`
+            return super().forward  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return wrap_module, (self._original, type(self._forward), self._forward._options)
+
+    __deepcopy__ = None  # copying goes through `__reduce_ex__`, whatever the module's own class does
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted_class(kind: type) -> type:
+    members = {"__slots__": ("_original", "_forward"), "__module__": kind.__module__}
+    return type(kind)(kind.__name__, (JittedModule, kind), members)
+
+
+def wrap_module(module: torch.nn.Module, jitted: Callable[..., Any], options: Options) -> torch.nn.Module:
+    wrapper: Any = object.__new__(_jitted_class(type(module)))
+    object.__setattr__(wrapper, "__dict__", module.__dict__)
+    object.__setattr__(wrapper, "_original", module)
+    object.__setattr__(wrapper, "_forward", jitted(module.forward, options))
+    return wrapper

@@ -1,0 +1,190 @@
+"""`jit` and `explain`. A call is served by a cached entry only if that entry's guards hold; else it is traced."""
+
+import functools
+import sys
+import threading
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from executors.program import Options, Unsupported
+from nvprims import torch_hooks
+from nvprims.guards import MISS, Entry
+from nvprims.jit_entry import Compiled, compile_call, eager_report
+from nvprims.jit_module import JittedModule, wrap_module
+from nvprims.jit_trace import current_recorder
+from nvprims.report import Report
+from refs.core.value import convert_leaves
+
+MOST_SIGNATURES = 256  # of one function
+MOST_VARIANTS = 8  # of one signature: they differ in strides, alignment, settings or captured state
+_RETRIES = 2
+
+# Tracing reads and may restore Python state that functions share, so only one thread traces at a time.
+_tracing = threading.RLock()
+
+
+def options_of(executor: str, strict: bool, numerics: Any, autotune: int | None) -> Options:
+    """Checks the settings that all ways in share, and resolves the executors' old names."""
+    if executor == "strictly_nvfuser":
+        executor, strict = "nvprims", True
+    executor = "nvprims" if executor == "nvfuser" else executor
+    if executor not in ("nvprims", "emulator", "aten"):
+        raise ValueError(f"unknown executor {executor!r}: choose 'nvprims', 'emulator' or 'aten'")
+    if numerics not in ("default", "eager"):
+        raise ValueError(f"unknown numerics {numerics!r}: choose 'default' or 'eager'")
+    if isinstance(autotune, bool):
+        autotune = 10 if autotune else None
+    if autotune is not None and (not isinstance(autotune, int) or autotune < 0):
+        raise ValueError(f"autotune is True or a number of candidates (0 for all), not {autotune!r}")
+    return Options(executor, strict, numerics, autotune)
+
+
+def _signature(value: Any) -> Hashable:
+    """Sorts calls into buckets, so that few guards need be tried. It decides nothing."""
+    if type(value) in (tuple, list):
+        return tuple([_signature(item) for item in value])
+    if type(value) is dict:
+        return _signature(tuple(value.values()))
+    if type(value) is torch.Tensor and not value.is_nested:
+        return value.shape, value.dtype
+    return value if type(value) in (bool, int, float, str) and value == value else type(value)
+
+
+def _miss(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
+    return MISS
+
+
+class Jitted:
+    """What `jit` makes of a function. `report` describes the latest call."""
+
+    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_retries", "report", "__dict__", "__weakref__")
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], options: Options, from_dynamo: bool = False) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._options, self._from_dynamo = options, from_dynamo
+        self._latest: Entry = _miss
+        self._entries: OrderedDict[Hashable, list[Compiled]] = OrderedDict()
+        self._retries = _RETRIES
+        self.report = Report()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        result = self._latest(self.__wrapped__, args, kwargs)
+        return self._search(args, kwargs, None) if result is MISS else result
+
+    def into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function and puts its result in `out`: a tensor, or containers of them, shaped as the result is.
+
+        Kernels write straight into a tensor that has the result's strides and overlaps no input. Returns `out`.
+        """
+        targets: list[torch.Tensor] = []
+        convert_leaves(out, torch.Tensor, targets.append)
+        if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
+            raise RuntimeError("into() cannot write to a tensor that requires a gradient")
+        result = self._latest(self.__wrapped__, args, kwargs, targets)  # type: ignore[call-arg]
+        values: list[torch.Tensor] = []
+        convert_leaves(self._search(args, kwargs, targets) if result is MISS else result, torch.Tensor, values.append)
+        wanted, given = ([(tuple(t.shape), t.dtype) for t in tensors] for tensors in (values, targets))
+        if wanted != given:
+            raise ValueError(f"the function returns tensors of {wanted}, but into() was given {given}")
+        pending = [(target, value) for target, value in zip(targets, values) if target is not value]
+        for target, value in [(target, value.clone() if len(pending) > 1 else value) for target, value in pending]:
+            target.copy_(value)
+        return out
+
+    def _search(self, args: tuple, kwargs: dict, out: Any) -> Any:
+        fn = self.__wrapped__
+        if current_recorder() is not None:
+            return fn(*args, **kwargs)
+        if other := torch_hooks.interception():
+            if self._options.strict:
+                raise Unsupported(f"a strict run cannot be fused under {other}")
+            self.report, self._latest = eager_report(fn, f"it is called under {other}"), _miss
+            return fn(*args, **kwargs)
+        signature = _signature((args, kwargs))
+        for compiled in self._entries.get(signature, ()):
+            self._latest, self.report = compiled.entry, compiled.report
+            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:  # type: ignore[call-arg]
+                return result
+        with _tracing:
+            compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo)
+            self.report, self._latest = compiled.report, _miss
+            if compiled.retry and self._retries:
+                self._retries -= 1
+            else:
+                self._entries[signature] = [compiled, *self._entries.pop(signature, ())][:MOST_VARIANTS]
+                self._latest = compiled.entry
+                if len(self._entries) > MOST_SIGNATURES:
+                    self._entries.popitem(last=False)
+        if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:  # type: ignore[call-arg]
+            return result
+        reason = "state that it can reach changed while it was traced"  # by another thread, or by a library
+        if self._options.strict:
+            raise Unsupported(f"a strict run cannot be fused: {reason}")
+        self.report = eager_report(fn, reason)
+        return fn(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        if found is self:  # as a decorator, it has taken the function's name
+            return self.__qualname__  # type: ignore[attr-defined]
+        return Jitted, (self.__wrapped__, self._options)
+
+    def __repr__(self) -> str:
+        return f"nvprims.jit({self.__wrapped__!r}, executor={self._options.executor!r})"
+
+
+def jit(
+    fn_or_module: Any = None,
+    executor: str = "nvprims",
+    strict: bool = False,
+    numerics: Literal["default", "eager"] = "default",
+    autotune: int | None = None,
+) -> Any:
+    """Runs a function or a module as fused kernels, forward and backward. It is also a decorator.
+
+    It traces once for each signature. What cannot be fused runs in PyTorch, or with `strict` raises `Unsupported`.
+    `numerics="eager"` rounds after every operation. `autotune` is how many schedules to time for each kernel, with
+    0 for all and True for 10.
+    """
+    options = options_of(executor, strict, numerics, autotune)
+    if fn_or_module is None:
+        return functools.partial(jit, executor=executor, strict=strict, numerics=numerics, autotune=autotune)
+    target, _ = unwrap(fn_or_module)
+    if isinstance(target, torch.nn.Module):
+        return wrap_module(target, Jitted, options)
+    if not callable(target):
+        raise TypeError(f"jit takes a function or a module, not a {type(target).__name__}")
+    return Jitted(target, options)
+
+
+def unwrap(fn: Any) -> tuple[Any, Options]:
+    """The function or module that `jit` was given, with the settings; anything else with the default ones."""
+    if isinstance(fn, JittedModule):
+        return fn._original, fn._forward._options
+    return (fn.__wrapped__, fn._options) if isinstance(fn, Jitted) else (fn, Options())
+
+
+def explain(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -> Report:
+    """Reports what `jit(fn)(*args, **kwargs)` would run, forward and backward, without running it.
+
+    A function that is already jitted keeps its settings. Otherwise the executor is "nvprims" unless one is given.
+    """
+    fn, settings = unwrap(fn)
+    options = options_of(executor or settings.executor, False, settings.numerics, settings.autotune)
+    if other := torch_hooks.interception():
+        return eager_report(fn, f"it is called under {other}")
+    with _tracing:
+        return compile_call(fn, args, kwargs, options).report

@@ -1,0 +1,289 @@
+"""Records ordinary torch code as prims. No real tensor is read, written or joined to autograd's graph.
+
+A function mode swaps each real tensor for a proxy, above autograd. A dispatch mode, below it, runs the ref of each
+ATen call. So torch itself parses arguments, applies autocast, picks the attention kernel and derives gradients.
+"""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+import prims
+from prims.graph import Node, Origin
+from prims.prim import Prim
+from refs.core.registry import lookup
+from refs.core.torch_hooks import (
+    OpOverload,
+    TorchDispatchMode,
+    backward_call_number,
+    decompose,
+    forward_call_number,
+    is_composite,
+    under_transform,
+    without_dispatch,
+)
+from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
+from refs.tracing.fallback import record_fallback
+from refs.tracing.proxy import Proxy, stand_in
+from refs.tracing.tracer import Traced, Tracer
+
+aten, Tensor = torch.ops.aten, torch.Tensor
+
+_READS = "tolist numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ apply_ map_ map2_"
+_MEMORY = "data_ptr const_data_ptr untyped_storage storage is_set_to share_memory_ is_shared is_pinned"
+_REFUSED: dict[Any, str] = {
+    **{getattr(Tensor, name): f"Tensor.{name} reads a tensor's data" for name in _READS.split()},
+    **{getattr(Tensor, name, None): f"Tensor.{name} looks at a tensor's memory" for name in _MEMORY.split()},
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward), "backward() is called"),
+    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), "a hook is put on a tensor's gradient"),
+    **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), "a tensor's .grad is used"),  # type: ignore[union-attr]
+    Tensor.data.__set__: "a tensor's .data is assigned",  # type: ignore[attr-defined]
+}
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_NOT_THE_USER = (
+    *(os.path.join(_ROOT, package, "") for package in ("prims", "refs", "executors", "nvprims")),
+    os.path.join(os.path.dirname(torch.__file__), ""),
+)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is just strided memory, as a graph's input must be."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _user_line() -> str:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Input(NamedTuple):
+    tensor: torch.Tensor
+    proxy: Proxy
+    leaf: Proxy  # where its gradient arrives
+    node: Node
+
+
+class Recorder(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.given: dict[int, Input] = {}  # the caller's tensors, by id
+        self.proxies: list[weakref.ref[Proxy]] = []  # all that were made
+        self.refusal: str | None = None  # stays set even if the traced code catches the exception
+        self.location: str | None = None  # the user's line, where the stack does not show it
+        self.in_backward = False
+        self.hides_gradients = False  # whether the graph's own derivative may differ from autograd's
+        self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
+        self.read: set[Node] = set()
+        self._reals: dict[int, torch.Tensor] = {}  # by the id of the proxy
+        self._detached: set[Traced] = set()
+        self._locations: dict[int | None, str] = {}  # by the number of the forward call
+        self._seeds: dict[tuple, Node] = {}
+        self._generator_states: list[torch.Tensor] = []  # before the first draw, and after the last
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with _Operators(self), _Functions(self):
+                yield
+        finally:
+            torch.clear_autocast_cache()  # it would keep casts of proxies alive
+        if self.refusal:
+            raise Untraceable(self.refusal)
+
+    def release(self) -> None:
+        """Lets go of every tensor, so that a proxy still alive is one that the traced code kept."""
+        self.given, self._reals, self.tensors = {}, {}, []
+        if self._generator_states and torch.equal(torch.get_rng_state(), self._generator_states[-1]):
+            torch.set_rng_state(self._generator_states[0])
+
+    def refuse(self, reason: str) -> NoReturn:
+        line = self.location or _user_line()
+        self.refusal = self.refusal or (f"{reason} ({line})" if line else reason)
+        raise Untraceable(self.refusal)
+
+    def proxy(self, tensor: torch.Tensor) -> Proxy:
+        """The proxy for a tensor. A real one becomes an input when it is first seen."""
+        if type(tensor) is Proxy:
+            return tensor
+        known = self.given.get(id(tensor))
+        if known is None:
+            if under_transform():
+                self.refuse("a torch.func transform is used")
+            if not is_plain(tensor):
+                self.refuse(f"a {type(tensor).__name__} that is not plain dense memory is used")
+            value = self.input(tensor)
+            known = self.given[id(tensor)] = Input(tensor, *stand_in(tensor, value), self.inputs[-1])
+            self._reals[id(known.proxy)] = tensor
+            self.proxies.append(weakref.ref(known.proxy))
+        return known.proxy
+
+    def wrap(self, value: Traced, inference: bool | None = None) -> Proxy:
+        proxy = Proxy.of(value, inference)
+        self.proxies.append(weakref.ref(proxy))
+        return proxy
+
+    def add(self, prim: Prim, args: tuple) -> Node:
+        if prim is not prims.seed:
+            return super().add(prim, args)
+        # Checkpointing replays random numbers by rewinding the generator. So each draw moves the generator, and
+        # a draw from a state seen before is the same draw.
+        state = torch.get_rng_state()
+        key = (bytes(state.tolist()), args)
+        torch.rand((), device="cpu")
+        self._generator_states = [*(self._generator_states[:1] or [state]), torch.get_rng_state()]
+        if key not in self._seeds:
+            self._seeds[key] = super().add(prim, args)
+        return self._seeds[key]
+
+    def item(self, value: Value) -> Number:
+        node = self.node(value)
+        while node.prim is prims.clone or (node.root is not node and node.root.numel == 1):
+            node = node.operands[0]
+        if node.prim is prims.full:
+            return prims.full.run(((), node.args[1], node.dtype, torch.device("cpu"))).item()
+        if node in self.readable:
+            self.read.add(node)
+            return self.peek(node)
+        return super().item(value)
+
+    def peek(self, node: Node) -> Any:
+        """The value that a 0-dim input has in this call."""
+        with torch._C.DisableTorchFunction(), without_dispatch():
+            return self.tensors[self.inputs.index(node)].item()
+
+    def call(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Records one ATen call, whose results are proxies."""
+        if self.in_backward:
+            location = self._locations.get(backward_call_number(), "")
+        else:
+            location = _user_line() if self.location is None else self.location
+            self._locations.setdefault(forward_call_number(), location)
+        self.origin = Origin(str(op), location)
+        if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
+            if type(args[0]) is not Proxy:
+                return self.wrap(self._literal(args[0]))
+        operands: list[Proxy] = []
+
+        def unwrap(tensor: torch.Tensor) -> Traced:
+            operands.append(self.proxy(tensor))
+            return operands[-1].value
+
+        values = convert_leaves(args, Tensor, unwrap)
+        keywords = convert_leaves(kwargs, Tensor, unwrap) if kwargs else kwargs
+        if (device := keywords.get("device")) is not None and device.type == "cuda" and device.index is None:
+            keywords["device"] = torch.device("cuda", torch.cuda.current_device())
+        if not self.in_backward and not self.hides_gradients:
+            untracked = not torch.is_grad_enabled()
+            self.hides_gradients = any(a.value in self._detached or (untracked and a.requires_grad) for a in operands)
+        if op is aten._local_scalar_dense.default:
+            return self.item(values[0])
+        if op is aten.detach.default or op is aten.alias.default:
+            value = operands[0].value
+            result = Traced(self.node(value), value.storage, value.spec)
+            if op is aten.detach.default and operands[0].requires_grad:
+                self._detached.add(result)
+            return self.wrap(result, operands[0].is_inference())
+        if (view := _view_of_in_place(op)) is not None:
+            if id(operands[0]) in self._reals:
+                raise Untraceable(f"{op} changes the layout of an argument")
+            operands[0].rebind(self._compute(view, values, keywords))
+            return operands[0]
+        if not op._schema.is_mutable:
+            inference = operands[0].is_inference() if op.is_view else None
+            return convert_leaves(self._compute(op, values, keywords), Traced, lambda v: self.wrap(v, inference))
+        specs = [a.value.spec for a in operands]
+        result = self._compute(op, values, keywords)
+        for proxy, spec in zip(operands, specs):
+            if proxy.value.spec != spec:
+                proxy.rebind(proxy.value)
+        owners = {a.value: a for a in operands}
+        result = convert_leaves(result, Traced, lambda v: owners[v] if v in owners else self.wrap(v))
+        return result if op._schema.returns else None
+
+    def _compute(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        function, reason = lookup(op), "it has no ref"
+        if function is not None:
+            try:
+                return self.run(function, *args, **kwargs)
+            except NoRef as refusal:
+                reason = str(refusal)
+        if self.in_backward and torch.Tag.nondeterministic_seeded in op.tags and "backward" not in str(op):
+            raise Untraceable(f"backward calls {op}, whose random numbers may have to be those of forward")
+        return record_fallback(self, op, args, kwargs, reason)
+
+    def _literal(self, tensor: torch.Tensor) -> Traced:
+        """What `torch.tensor(data)` made."""
+        if tensor.numel() and not tensor.untyped_storage().resizable():
+            raise Untraceable("a tensor shares its memory with a NumPy array or a buffer")
+        if tensor.numel() > 1 or tensor.is_meta:
+            return self.constant(tensor)
+        number = tensor.item() if tensor.numel() else 0
+        return self.apply(prims.full, (tuple(tensor.shape), number, tensor.dtype, tensor.device))
+
+
+@functools.cache
+def _view_of_in_place(op: OpOverload) -> OpOverload | None:
+    """For example `t` for `t_`."""
+    name = op.overloadpacket.__name__
+    if name not in ("t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"):
+        return None
+    return getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else op._overloadname)
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo, which takes longer than a whole compile
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **(kwargs or {}))
+        if lookup(op) is None and is_composite(op):
+            with self:
+                return decompose(op, args, kwargs or {})
+        try:
+            with torch._C.DisableTorchFunction():
+                return self.recorder.call(op, args, kwargs or {})
+        except Untraceable as refusal:
+            self.recorder.refuse(str(refusal))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        recorder = self.recorder
+        if func in _REFUSED:
+            recorder.refuse(_REFUSED[func])
+        swapped: dict[int, torch.Tensor] = {}
+
+        def swap(tensor: torch.Tensor) -> Proxy:
+            proxy = recorder.proxy(tensor)
+            if proxy is not tensor:
+                swapped[id(proxy)] = tensor
+            return proxy
+
+        args = convert_leaves(args, Tensor, swap)
+        if func is Tensor.storage_offset:
+            return recorder.storage_offset(args[0].value)
+        result = func(*args, **(convert_leaves(kwargs, Tensor, swap) if kwargs else {}))
+        return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place
