@@ -33,8 +33,7 @@ def _var(a: torch.Tensor, dims: Shape) -> torch.Tensor:
 
 
 def _sum_exp(a: torch.Tensor, dims: Shape) -> torch.Tensor:
-    peak = a.amax(dims, keepdim=True)
-    return (a - peak.masked_fill(peak.isinf(), 0)).exp().sum(dims)
+    return (a - a.amax(dims, keepdim=True)).exp().sum(dims)
 
 
 sum = _reduction("sum", "ifc", lambda a, dims: a.sum(dims, dtype=a.dtype), "The sum.")
@@ -49,9 +48,7 @@ argmin = _reduction(
 )
 mean = _reduction("mean", "f", torch.mean, "The mean. Beside `var` of the same operand it needs no pass of its own.")
 var = _reduction("var", "f", _var, "The mean squared distance from the mean, with no correction.")
-sum_exp = _reduction(
-    "sum_exp", "f", _sum_exp, "`sum(exp(a - m))` in one pass, where `m` is `amax(a)`, or 0 if that is infinite.", False
-)
+sum_exp = _reduction("sum_exp", "f", _sum_exp, "`sum(exp(a - amax(a)))`, which takes one pass.", False)
 
 _SCANS: dict[str, Callable] = {
     "sum": lambda a, dim: a.cumsum(dim, dtype=a.dtype),

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#define NV_DEVICE static inline
+#define NV_DEVICE inline
 #define NV_KERNEL(threads, resident) static void
 #define NV_CLUSTER(blocks)
 #define NV_PARAMS const
@@ -88,7 +88,7 @@ unsigned floats_to_bfloats(float low, float high);
 float quick_exp2(float x);
 float quick_reciprocal(float x);
 float near_exp2(float x);
-float near_reciprocal(float x);
+float near_quotient(float a, float b);
 float maximum(float a, float b);
 float minimum(float a, float b);
 

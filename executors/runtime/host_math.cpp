@@ -39,7 +39,7 @@ static float flushed(float x) { return fabsf(x) < FLT_MIN ? copysignf(0, x) : x;
 float quick_exp2(float x) { return flushed(exp2f(x)); }
 float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
 float near_exp2(float x) { return exp2f(x); }
-float near_reciprocal(float x) { return 1 / x; }
+float near_quotient(float a, float b) { return a / b; }
 
 // The instructions put -0 below +0.
 float maximum(float a, float b) { return a != a || b != b ? NAN : a > b || (a == b && signbit(b)) ? a : b; }

@@ -26,7 +26,7 @@ from refs.reductions.dims import (
 def _peak_and_total(x: Value, dims: Shape) -> tuple[Value, Value]:
     """Each row's maximum, and its sum of `exp(x - maximum)`, which is NaN where the maximum is infinite."""
     peak = reduce(prims.amax, x, dims)
-    return peak, prims.add(reduce(prims.sum_exp, x, dims), prims.sub(peak, peak))
+    return peak, reduce(prims.sum_exp, x, dims)
 
 
 def _normalize(input: Value, dim: int, dtype: torch.dtype, log: bool = False, safe: bool = False) -> Value:
@@ -113,5 +113,6 @@ def logsumexp(input: Value, dim: Dims, keepdim: bool = False) -> Value:
         peak = to_dtype(prims.where(peak.isinf(), 0, peak), x.dtype)
         result = prims.log(reduce(prims.sum, prims.exp(x - spread(peak, x, dims)), dims)) + peak
     else:
-        result = prims.add(prims.log(reduce(prims.sum_exp, x, dims)), reduce(prims.amax, x, dims))
+        peak, total = _peak_and_total(x, dims)
+        result = prims.where(peak.isinf(), peak, prims.add(prims.log(total), peak))
     return finish(result, input, dims, keepdim, dtype)
