@@ -1,4 +1,4 @@
-"""The `_foreach` operators. Each is the ref of one tensor, applied down its lists; fusing them is the compiler's job."""
+"""The `_foreach` operators. Each applies the ref for one tensor down its lists, and the compiler fuses them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -7,6 +7,7 @@ import torch
 import prims
 from prims.layout import contiguous_strides
 from refs.core.eager import Concrete
+from refs.core.mutation import store_out
 from refs.core.promotion import Promotion, elementwise, to_dtype
 from refs.core.registry import implements, in_place, library_call, ref
 from refs.core.shapes import broadcast, broadcast_shape, result_strides
@@ -64,21 +65,31 @@ def _check_parts(first: Value, second: Value, dtypes: tuple[torch.dtype, ...]) -
         raise RuntimeError(f"Expected both inputs to have one of {dtypes}, but got {first.dtype} and {second.dtype}")
 
 
-@ref("complex", out=True)
-def complex(real: Value, imag: Value) -> Value:
+def _into(out: Value | None, result: Value) -> Value:
+    """These two operators do not cast into `out`."""
+    if out is None:
+        return result
+    if out.dtype is not result.dtype:
+        raise RuntimeError(f"Expected out to have dtype {result.dtype}, but got {out.dtype}")
+    store_out(out, result)
+    return out
+
+
+@ref("complex.default", "complex.out")
+def complex(real: Value, imag: Value, *, out: Value | None = None) -> Value:
     """`real + imag * 1j`, exact for infinite parts too."""
     _check_parts(real, imag, (torch.float16, torch.float32, torch.float64))
     shape = broadcast_shape(real.shape, imag.shape)
     halves = [prims.broadcast_in_dim(broadcast(a, shape), (*shape, 1), tuple(range(len(shape)))) for a in (real, imag)]
     result = library_call(prims.reinterpret, aten.view_as_complex.default, prims.cat(tuple(halves), len(shape)))
-    return prims.clone(result, result_strides(shape, [real, imag]))
+    return _into(out, prims.clone(result, result_strides(shape, [real, imag])))
 
 
-@ref("polar", out=True)
-def polar(abs: Value, angle: Value) -> Value:
+@ref("polar.default", "polar.out")
+def polar(abs: Value, angle: Value, *, out: Value | None = None) -> Value:
     """`abs * exp(angle * 1j)`."""
     _check_parts(abs, angle, (torch.float32, torch.float64))
-    return complex(abs * prims.cos(angle), abs * prims.sin(angle))
+    return complex(abs * prims.cos(angle), abs * prims.sin(angle), out=out)
 
 
 @ref()

@@ -53,7 +53,7 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
     for k, b in enumerate(_BERNOULLI, 1):
         rest = rest + term * (b / math.factorial(2 * k))
         term = term * ((s + (2 * k - 1)) / far) * ((s + 2 * k) / far)
-    total = prims.where(power == 0, 0, rest)
+    total = prims.where((power == 0) & far.isfinite(), 0, rest)
     for k in reversed(range(_SHIFT)):
         total = total + prims.pow(q + k, -s)
     return total
@@ -64,8 +64,8 @@ def _zeta(s: Value, q: Value) -> Value:
     s, q = to_dtype(s, torch.float64), to_dtype(q, torch.float64)
     negative = q <= 0
     start = prims.where(negative, q - prims.floor(q), q)
-    # The terms with a negative base mirror those from 1 - start up to -q.
-    mirrored = _zeta_of_positive(s, 1 - start) - _zeta_of_positive(s, 1 - q)
+    # The terms with a negative base mirror those from ceil(q) - q up to -q.
+    mirrored = _zeta_of_positive(s, prims.ceil(q) - q) - _zeta_of_positive(s, 1 - q)
     result = _zeta_of_positive(s, start) + prims.where(negative, prims.where(_is_odd(s), -mirrored, mirrored), 0)
     result = prims.where(negative & ~_is_whole(s), math.nan, result)
     result = prims.where(negative & _is_whole(q), math.inf, result)
@@ -170,8 +170,10 @@ def beta(input: Value, other: Value) -> Value:
     size = _log_beta(prims.maximum(x, large), prims.minimum(x, large)).exp()
     flips = prims.where(cancels, _is_odd(large), is_negative(a) ^ is_negative(b) ^ is_negative(a + b))
     size = prims.where((large == math.inf) & (small < math.inf), (math.inf * -small).exp(), size)
-    result = prims.where(~cancels & (is_pole(a) | is_pole(b)), math.inf, prims.where(flips, -size, size))
-    return to_dtype(result, input.dtype)
+    infinite = ~cancels & (is_pole(a) | is_pole(b))
+    flips = prims.where(infinite, is_pole(a) & is_pole(b) & _is_odd(b), flips)
+    size = prims.where(infinite, math.inf, size)
+    return to_dtype(prims.where(flips, -size, size), input.dtype)
 
 
 digamma_ = in_place(digamma)

@@ -47,7 +47,7 @@ def ndtri(input: Value) -> Value:
     for _ in range(4 if input.dtype is torch.float64 else 3):
         scaled = prims.erfcx(t)
         t = t + ((scaled * 0.5).log() + (depth - t * t)) * scaled * (math.sqrt(math.pi) / 2)
-    return math.sqrt(2) * prims.where((tail > 0) & (tail < 0.05), prims.copysign(t, centre), centre)
+    return math.sqrt(2) * prims.where((tail != 0) & (tail < 0.05), prims.copysign(t, centre), centre)
 
 
 @ref("logit", out=True)
