@@ -75,3 +75,15 @@ def backward_call_number() -> int | None:
 def has_subclass(types: tuple[type, ...]) -> bool:
     """Whether a dispatch mode was told of a type that dispatches by itself. For `detach` it is told of any type."""
     return any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types)  # type: ignore[attr-defined]
+
+
+def lacks_shape_rule(failure: Exception) -> bool:
+    """Whether shape inference failed for want of a rule that needs no data, and not because the call is bad."""
+    fake = torch._subclasses.fake_tensor
+    return isinstance(failure, (fake.UnsupportedOperatorException, fake.DynamicOutputShapeException))
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, a `torch.func` transform or forward-mode differentiation has to see each call."""
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return transformed or torch._C._len_torch_dispatch_stack() > 0

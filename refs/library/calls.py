@@ -7,29 +7,36 @@ import torch
 
 import prims
 from prims.library import LIBRARY_PRIMS
+from prims.prim import Prim
 from refs.core.eager import Eager
 from refs.core.registry import implements, library_call
-from refs.core.torch_hooks import is_composite
+from refs.core.torch_hooks import OpOverload, is_composite, lacks_shape_rule
 from refs.core.value import NoRef, Value, context
 
 aten = torch.ops.aten
 
 
-def _register() -> None:
+def _call(prim: Prim, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return library_call(prim, op, *args, **kwargs)
+    except RuntimeError as failure:
+        if lacks_shape_rule(failure):
+            raise NoRef("PyTorch cannot tell the shapes of its results without running it") from None
+        raise
+
+
+def _register(*library: Prim) -> None:
     for name, prim in LIBRARY_PRIMS.items():
-        packet = getattr(aten, name, None)  # not every release of torch has every operator
-        if packet is None or prim.name not in _COMPUTING:
+        if prim not in library or not hasattr(aten, name):  # not every release of torch has every operator
             continue
-        for op in [getattr(packet, overload) for overload in packet.overloads()]:
-            takes_tensor = isinstance(op._schema.arguments[0].type, torch.TensorType)
+        for op in [getattr(getattr(aten, name), overload) for overload in getattr(aten, name).overloads()]:
+            takes_tensor = isinstance(op._schema.arguments[0].type, torch.TensorType)  # TorchScript also sorts lists
             if takes_tensor and not op._schema.is_mutable and not is_composite(op):
-                implements(op)(functools.partial(library_call, prim, op))
+                implements(op)(functools.partial(_call, prim, op))
 
 
-_COMPUTING = (
-    "matmul", "attention", "attention_backward", "fft", "sort", "factorize", "solve", "matrix_exp", "ctc",
-)  # fmt: skip
-_register()
+_register(prims.matmul, prims.attention, prims.attention_backward, prims.fft, prims.sort, prims.ctc)
+_register(prims.factorize, prims.solve, prims.matrix_exp)
 
 
 @implements("_linalg_check_errors.default")

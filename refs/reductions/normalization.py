@@ -14,8 +14,19 @@ from prims.layout import Shape
 from refs.core.promotion import demote, opmath, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import suggested_format, with_format
-from refs.core.value import NoRef, Value
-from refs.reductions.dims import contiguous, extent, filled, finish, reduce, require_float, reshaped, spread
+from refs.core.value import Value
+from refs.reductions import sums
+from refs.reductions.dims import (
+    contiguous,
+    extent,
+    filled,
+    finish,
+    reduce,
+    require_float,
+    require_inexact,
+    reshaped,
+    spread,
+)
 
 
 def parameter_dtype(name: str, input: Value, *parameters: Value | None) -> torch.dtype:
@@ -126,9 +137,9 @@ def rms_normalize(
 ) -> tuple[Value, Value]:
     """RMS norm in the layout of the input, and each row's reciprocal root mean square."""
     dims, shared = _split(input, normalized_shape, weight)
-    require_float("rms_norm", input)
+    require_inexact("rms_norm", input.dtype)
     x = widen(input)
-    rstd = prims.rsqrt(prims.add(prims.mean(prims.mul(x, x), dims), torch.finfo(x.dtype).eps if eps is None else eps))
+    rstd = prims.rsqrt(prims.add(sums.mean(prims.mul(x, x), dims), torch.finfo(x.dtype).eps if eps is None else eps))
     output = affine(prims.mul(x, spread(rstd, x, dims)), _over(weight, x, shared), None)
     return demote(output, input.dtype), finish(rstd, x, dims, True)
 
@@ -137,8 +148,6 @@ def rms_normalize(
 def _fused_rms_norm(
     input: Value, normalized_shape: Sequence[int], weight: Value | None, eps: float | None
 ) -> tuple[Value, Value]:
-    if input.dtype.is_complex:
-        raise NoRef("RMS norm of complex numbers")
     output, rstd = rms_normalize(input, normalized_shape, weight, eps)
     return contiguous(output), rstd
 

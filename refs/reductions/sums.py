@@ -78,6 +78,14 @@ def count_nonzero(input: Value, dim: Dims = None) -> Value:
     return sum(to_dtype(input, torch.bool), dim)
 
 
+@ref("trace")
+def trace(input: Value) -> Value:
+    """The sum of a matrix's diagonal."""
+    if input.ndim != 2:
+        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.ndim}")
+    return sum(input.diagonal())
+
+
 @ref()
 def sum_to_size(input: Value, *size: int) -> Value:
     """Undoes a broadcast from `size` by summing. If there was none, this is `input` itself."""
@@ -86,4 +94,4 @@ def sum_to_size(input: Value, *size: int) -> Value:
     if leading < 0 or any(n not in (1, m) for n, m in zip(shape, input.shape[leading:])):
         raise RuntimeError(f"size {list(shape)} is not expandable to size {list(input.shape)}")
     dims = [dim for dim, n in enumerate(input.shape) if dim < leading or shape[dim - leading] != n]
-    return reshaped(sum(input, dims), shape) if dims else input
+    return reshaped(sum(input, dims), shape) if dims or not shape else input

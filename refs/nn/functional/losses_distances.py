@@ -58,7 +58,7 @@ def margin_ranking_loss(
     """`max(0, margin - target * (input1 - input2))`."""
     code = reduction_code(reduction, size_average, reduce)
     _require_same_rank("margin_ranking_loss", input1, input2, target)
-    return reduced((float(margin) - target * (input1 - input2)).clamp_min(0), code)
+    return reduced((-target * (input1 - input2) + float(margin)).clamp_min(0), code)
 
 
 @ref(method=False)

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 import prims
 from refs.core.promotion import to_dtype
 from refs.core.registry import implements, ref
@@ -12,7 +10,7 @@ from refs.core.value import Value
 from refs.nn.functional.losses_reduction import MEAN, loss, loss_gradient, reduced, reduction_code
 from refs.pointwise import where
 from refs.reductions import mean, sum
-from refs.reductions.dims import require_float, reshaped
+from refs.reductions.dims import require, require_float, reshaped
 
 
 def _require_same_shape(input: Value, target: Value) -> None:
@@ -143,22 +141,13 @@ def soft_margin_loss(
     return _soft_margin(input, target, reduction_code(reduction, size_average, reduce))
 
 
-def _checked_probability(p: Value) -> Value:
-    """`p` itself. Outside [0, 1] it makes an index out of range: the one way in which a prim can refuse data."""
-    outside = to_dtype(~((p >= 0) & (p <= 1)), torch.int64)
-    try:
-        return p * prims.gather(prims.full((1,), 1, p.dtype, p.device), (outside,))
-    except IndexError:
-        raise RuntimeError("all elements of input and target should be between 0 and 1") from None
-
-
 @implements("binary_cross_entropy")
 def _binary(input: Value, target: Value, weight: Value | None = None, reduction: int = MEAN) -> Value:
     if input.dtype is not target.dtype or input.numel() != target.numel():
         raise RuntimeError(f"binary_cross_entropy needs a target like the input, but got {input} and {target}")
 
     def formula(p: Value, y: Value, w: Value | None) -> Value:
-        p, y = _checked_probability(p), _checked_probability(y)
+        p, y = (require(a, (a >= 0) & (a <= 1), "input and target should be between 0 and 1") for a in (p, y))
         return _weighted((y - 1) * prims.log1p(-p).clamp_min(-100) - y * prims.log(p).clamp_min(-100), w)
 
     losses = loss("binary_cross_entropy", formula, reduction, input, reshaped(target, input.shape), weight)
