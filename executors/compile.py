@@ -1,17 +1,49 @@
 """The one way from a graph to a program."""
 
+from collections import Counter
 from collections.abc import Collection
 
-from executors.aten import compile_aten
-from executors.program import Options, Program
+from executors import rounding
+from executors.aten import as_fallback, compile_aten
+from executors.generated import compile_generated
+from executors.program import Options, Program, Unsupported
+from executors.runtime.emulator import emulator_target
+from executors.runtime.gpu import gpu_target
+from executors.runtime.target import Target
 from prims.graph import Graph
+from prims.prim import Kind, Spec
+
+MAX_NODES = 1_000_000
 
 
 def settle(graph: Graph, options: Options) -> Graph:
     """Decides where the graph rounds. A training graph is settled whole, so that its two halves agree."""
-    return graph
+    if graph.settled or options.executor == "aten":
+        return graph
+    return rounding.settle(graph, like_eager=options.numerics == "eager")
+
+
+def _target(graph: Graph, executor: str) -> Target | None:
+    if executor == "emulator":
+        return emulator_target()
+    devices = Counter(node.spec.device for node in graph.nodes if isinstance(node.spec, Spec))
+    gpus = [device for device, _ in devices.most_common() if device.type == "cuda"]
+    return gpu_target(gpus[0].index) if gpus else None
 
 
 def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = ()) -> Program:
     """`misaligned` lists the inputs that do not start at a multiple of 16 bytes."""
-    return compile_aten(graph)
+    if options.executor == "aten":
+        return compile_aten(graph)
+    if len(graph.nodes) > MAX_NODES:
+        raise Unsupported(f"the graph has {len(graph.nodes)} prims, and the limit is {MAX_NODES}; compile it in parts")
+    target = _target(graph, options.executor)
+    if target is not None:
+        return compile_generated(settle(graph, options), options, target, misaligned)
+    program = compile_aten(graph)
+    computed = [node for node in graph.nodes if node.prim.kind not in (Kind.VIEW, Kind.GRAPH, Kind.LIBRARY)]
+    reason = 'its tensors are not on a GPU (executor="emulator" runs kernels on the CPU)'
+    program.fallbacks += dict.fromkeys(as_fallback(node, reason) for node in computed)
+    if options.strict and program.fallbacks:
+        raise Unsupported(f"a strict run cannot leave {program.fallbacks[0].operation} to PyTorch: {reason}")
+    return program

@@ -56,7 +56,7 @@ class Program:
     storage offsets, and the same addresses modulo 16. `out` supplies memory for outputs that are not views: each
     has its output's spec, starts at a multiple of 16 bytes, and overlaps no input.
 
-    Kernels build in the background. `run` waits for those it needs, and `wait` for all.
+    Kernels build in the background until `wait` or the first `run`, which replaces `run` by a quicker one.
     """
 
     run: Run

@@ -1,0 +1,410 @@
+"""The one kernel template. A schedule decides which of its parts appear:
+
+    column accumulators, and operands that are the same for every row
+    for each of this block's rows:
+        fetch the row's inputs, into registers or shared memory
+        for each phase: visit the elements, then combine the accumulators across the row's threads
+        store the row's own results
+    combine and store the column accumulators
+
+A thread beyond the last row or vector repeats the last, so loads need no branches; only its effects are guarded.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from executors.cuda.parameters import Parameters
+from executors.cuda.scope import Scope, Writer, spread, vector_type, without
+from executors.cuda.segment import Segment, Work, accumulator_type, write_one
+from executors.fusion.spaces import extent
+from executors.lowering.index import ZERO, Axis, Index
+from executors.lowering.terms import Store, Term, reachable
+from executors.scheduling.body import Body
+from executors.scheduling.problem import Problem
+from executors.scheduling.schedule import Schedule
+from prims.graph import INPUT, Node
+from prims.layout import span
+
+_SLOT = 24  # bytes of scratch for one accumulator: `SLOT` in reductions.cuh
+_WORDS = {"ArgMax": 4, "ArgMin": 4, "Welford": 3, "SumExp": 2}  # the most values of its dtype that one takes up
+
+
+@dataclass(frozen=True)
+class Template:
+    """A kernel's statements, with its sizes still marked. They use `p`, `block` and `shared`."""
+
+    text: str
+    parameters: Parameters
+    custom: dict
+    blocks: int
+    shared_bytes: int
+
+
+def _form(store: Store) -> str:
+    return store.value.args[0].detail.form if store.value.op == "field" else ""
+
+
+def _accumulator_bytes(total: Term) -> int:
+    return _WORDS.get(total.detail.type, 1) * max(total.dtype.itemsize, 4)
+
+
+class _Kernel:
+    def __init__(self, problem: Problem, schedule: Schedule, body: Body, misaligned: Collection[Node]) -> None:
+        self.problem, self.schedule, self.body, self.spaces = problem, schedule, body, problem.spaces
+        self.terms = reachable(need for store in body.stores for need in store.needs)
+        buffers = [term.detail for term in self.terms if term.op == "load"] + [store.buffer for store in body.stores]
+        reach = [index.high for item in (*self.terms, *body.stores) if (index := item.index) and index.is_affine]
+        reach += [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
+        wide = max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
+        self.parameters = Parameters("long long" if wide else "int")
+
+        def alignment(buffer: Node) -> int:
+            return 1 if buffer in misaligned else max(1, 16 // buffer.dtype.itemsize)
+
+        self.writer = Writer(self.parameters, {store.buffer for store in body.stores}, alignment)
+        self.totals = [term for term in self.terms if term.op == "reduce"]
+        self.columns = [total for total in self.totals if total.detail.form == "column"]
+        self.shared_bytes = 0
+        self.rows_at_once = schedule.height * schedule.unroll
+        self.loops = bool(self.columns) or schedule.row_blocks * self.rows_at_once < problem.rows
+        self.row_ok = "row_ok" if self.spaces.rows and (self.rows_at_once > 1) else ""
+        self.rows = self.parameters.count("rows", problem.rows) if self.spaces.rows else "1"
+        self.segments = self._segments()
+
+    def _segments(self) -> list[Segment]:
+        problem, s, inner = self.problem, self.schedule, self.spaces.inner
+        vectors, chunk = problem.width // s.vector, s.steps * s.lanes
+        first = (
+            "chunk + " if s.hold == "stream" else f"part * {chunk} + " if s.parts > 1 or not self.spaces.rows else ""
+        )
+        start = Axis("v", max(vectors, 2)).index * s.vector
+        offset = f"{first}j * {s.lanes} + tx"
+        unroll = min(s.steps, 2 if s.steps % 2 == 0 else 3) if s.hold == "shared" and not self.columns else None
+        if not s.ragged:
+            always = not self.spaces.rows and not self.totals  # so that every size of a flat kernel shares its source
+            count = self.parameters.count("vectors", vectors) if always else self.parameters.size(vectors)
+            guarded = always or vectors % (chunk * (1 if s.hold == "stream" else s.parts)) != 0
+            guarded |= s.hold != "stream" and vectors != chunk * s.parts
+            return [Segment(inner, s.vector, s.steps, offset, count, guarded, start, unroll=unroll)]
+        head = Axis("head", s.vector).index if self.spaces.rows or self.spaces.batch else ZERO
+        lead = self.spaces.lead.index
+        whole = Segment(inner, s.vector, s.steps, offset, "vectors", True, start + head, unroll=unroll)
+        if head is not ZERO:
+            whole.aligned = lambda scope: scope.place(lead).replace({whole.lane: ZERO})
+        steps = -(-(2 * s.vector - 2) // s.lanes)
+        count = f"(part == 0 ? edges : 0)" if s.parts > 1 or not self.spaces.rows else "edges"
+        remap = f"n < 0 ? 0 : n < head ? n : n + vectors * {s.vector}"
+        position = Axis("v", problem.width).index
+        return [whole, Segment(inner, 1, steps, f"j * {s.lanes} + tx", count, True, position, remap=remap)]
+
+    def allocate(self, size: int) -> str:
+        """C++ for the address of so many bytes of shared memory."""
+        start, self.shared_bytes = self.shared_bytes, self.shared_bytes + -(-size // 16) * 16
+        return f"shared + {start}"
+
+    def write(self) -> Template:
+        problem, s, line = self.problem, self.schedule, self.writer.line
+        fast, slow = ("ty", "tx") if self.spaces.across else ("tx", "ty")
+        run = s.height if self.spaces.across else s.lanes
+        line(f"const int {fast} = threadIdx.x % {run}, {slow} = threadIdx.x / {run};")
+        rest = "block"
+        if not self.spaces.rows and not self.spaces.batch:
+            line("const Index part = block, row_block = 0;")
+        else:
+            if s.parts > 1 or not self.spaces.rows:
+                parts = str(s.cluster) if s.cluster > 1 else self.parameters.size(s.tiles)
+                line(f"const Index part = block % {parts};")
+                rest = f"block / {parts}"
+            if self.spaces.batch:
+                row_blocks = self.parameters.count("row_blocks", s.row_blocks)
+                line(f"const Index row_block = {rest} % {row_blocks}, batch = {rest} / {row_blocks};")
+            else:
+                line(f"const Index row_block = {rest};")
+        scope = Scope(self.writer, spread(Axis("batch", problem.batch).index, self.spaces.batch))
+        for total in self.columns:
+            scope.names[total] = self.writer.fresh("column")
+            line(f"{accumulator_type(total)} {scope.names[total]}[{s.steps}][{s.vector}];")
+        phases = self._phases()
+        self._choose_held(phases, scope)
+        if self.loops and s.steps == 1:
+            self._hoist(phases, scope)
+        self._rows(phases, scope)
+        if self.columns:
+            self._finish_columns(scope)
+        blocks = problem.batch * s.row_blocks * s.parts
+        return Template("\n".join(self.writer.lines), self.parameters, self.writer.custom, blocks, self.shared_bytes)
+
+    def _phases(self) -> list[Work]:
+        inner = self.spaces.inner
+        along = [st for st in self.body.stores if _form(st) != "column" and not st.axes.isdisjoint(inner)]
+        self.row_stores = [st for st in self.body.stores if _form(st) != "column" and st.axes.isdisjoint(inner)]
+        starts = {total: max(arg.phase for arg in total.args) for total in self.totals}
+        ready = {store: max(need.phase for need in store.needs) for store in along}
+        phases = [Work() for _ in range(max([*starts.values(), *ready.values()], default=-1) + 1)]
+        for total, phase in starts.items():
+            phases[phase].accumulators.append(total)
+        for store, phase in ready.items():  # an input is overwritten only once nothing will load it again
+            phases[-1 if store.buffer.prim is INPUT else phase].stores.append(store)
+        return phases
+
+    def _ends(self, work: Work) -> list[Term]:
+        needs = [need for store in work.stores if _form(store) != "segment" for need in store.needs]
+        return needs + [arg for total in work.accumulators for arg in total.args]
+
+    def _row_index(self) -> Index:
+        if self.spaces.transposed:
+            unroll = self.schedule.unroll
+            return Axis("row_group", self.problem.rows // unroll).index * unroll + Axis("u", unroll).index
+        return Axis("row", self.problem.rows).index
+
+    def _choose_held(self, phases: list[Work], scope: Scope) -> None:
+        """The large loads that can be issued before anything is computed."""
+        spaces, size = self.spaces, self.problem.batch * self.problem.rows * self.problem.width
+        row = scope.child(spread(self._row_index(), spaces.rows))
+        loads = [t for t in self.terms if t.op == "load" and t.phase == 0 and not t.axes.isdisjoint(spaces.inner)]
+        loads = [term for term in loads if extent(term.axes) >= size]
+        self.fetched = [
+            [
+                term
+                for term in loads
+                if segment.contiguous(term, row.child(segment.coordinates)) and _is_simple(term, segment)
+            ]
+            for segment in self.segments
+        ]
+        self.turned: list[Term] = []  # loads that are vectors down the rows
+        if spaces.transposed:
+            along = Axis("u", self.schedule.unroll)
+            placed = row.child(self.segments[0].coordinates).place
+            others = [term for term in loads if term not in self.fetched[0] and not term.needs]
+            self.turned = [term for term in others if without(placed(term.index), along) is not None]
+
+    def _hoist(self, phases: list[Work], scope: Scope) -> None:
+        """Computes before the loop over rows what does not depend on the row."""
+        rows, inner = self.spaces.rows, self.spaces.inner
+        ends = [end for work in phases for end in self._ends(work)]
+        varying = reachable(ends, lambda term: term.axes.isdisjoint(rows) or term.op == "reduce")
+        keep = [t for t in varying if t.axes.isdisjoint(rows) and not t.axes.isdisjoint(inner) and t.phase == 0]
+        if keep := [term for term in keep if term.op not in ("index", "inside", "reduce")]:
+            self.segments[0].run(Work(keep=keep), scope, "")
+
+    @contextmanager
+    def _row(self, scope: Scope, first: str) -> Iterator[Scope]:
+        """The scope of each row that a thread has, given the block's first."""
+        s, line = self.schedule, self.writer.line
+        with self.writer.loop("u", s.unroll) if s.unroll > 1 else self.writer.block(""):
+            if self.spaces.transposed:
+                line(f"const bool row_ok = {first} + ty * {s.unroll} < {self.rows};")
+                line(
+                    f"const Index row_group = row_ok ? {first} / {s.unroll} + ty : 0;"
+                    + " const int u = 0;" * (s.unroll == 1)
+                )
+            elif self.spaces.rows:
+                number = first + f" + u * {s.height}" * (s.unroll > 1) + " + ty" * (s.height > 1)
+                if self.row_ok:
+                    line(f"const bool row_ok = {number} < {self.rows};")
+                    number = f"(row_ok ? {number} : {self.rows} - 1)"
+                line(f"const Index row = {f'{self.rows} - 1 - ({number})' if s.backwards and self.loops else number};")
+            row = scope.child(spread(self._row_index(), self.spaces.rows))
+            if s.ragged:
+                width, head = self.parameters.size(self.problem.width), "0"
+                if self.spaces.rows or self.spaces.batch:
+                    start = row.place(self.spaces.lead.index).replace(dict.fromkeys(self.spaces.inner, ZERO))
+                    head = f"-({row.show(start)}) & {s.vector - 1}"
+                line(f"const Index head = {head}, vectors = ({width} - head) / {s.vector};")
+                line(f"const Index edges = {width} - vectors * {s.vector};")
+            yield row
+
+    def _declare(self, segment: Segment, loads: list[Term], scope: Scope, slot: str = "") -> dict[Term, str]:
+        """Makes room for fetched loads. Returns C++ for the place of each at step `j`."""
+        s, places = self.schedule, {}
+        for term in loads:
+            name, type = self.writer.fresh("held"), vector_type(term, segment.vector)
+            if self._is_shared(segment, term, scope):
+                size = s.depth * s.steps * s.threads * segment.vector * term.dtype.itemsize
+                self.writer.line(f"{type}* const {name} = ({type}*)({self.allocate(size)}) + threadIdx.x;")
+                places[term] = f"{name}[({slot}j) * {s.threads}]"
+                segment.held[term] = f"nv::read_shared({places[term]})"
+            elif s.hold != "shared" or segment is not self.segments[0]:
+                self.writer.line(f"{type} {name}{f'[{s.unroll}]' * (s.unroll > 1)}[{segment.steps}];")
+                places[term] = segment.held[term] = f"{name}{'[u]' * (s.unroll > 1)}[j]"
+        return places
+
+    def _is_shared(self, segment: Segment, term: Term, scope: Scope) -> bool:
+        if self.schedule.hold != "shared" or segment is not self.segments[0] or term.mask:
+            return False
+        row = scope.child({**spread(self._row_index(), self.spaces.rows), **segment.coordinates})
+        place = segment.contiguous(term, row)
+        return place is not None and place[1] * term.dtype.itemsize >= 4
+
+    def _fetch(self, segment: Segment, places: dict[Term, str], row: Scope) -> None:
+        if not places:
+            return
+        needs = reachable(need for term in places for need in term.needs)
+        row.compute(term for term in needs if term.axes.isdisjoint(self.spaces.inner))
+        with segment.vectors(row, None) as scope:
+            scope.compute(needs)
+            for term, target in places.items():
+                first, width = segment.contiguous(term, scope) or (ZERO, 0)
+                if segment.held[term].startswith("nv::read_shared"):
+                    self.writer.line(f"nv::read_async<{width}>({target}, {scope.address(term.detail, first)});")
+                else:
+                    self.writer.line(f"{target} = {scope.read(term, first, segment.vector, width)};")
+
+    def _fetch_turned(self, scope: Scope) -> None:
+        s, segment = self.schedule, self.segments[0]
+        names = {term: self.writer.fresh("turned") for term in self.turned}
+        for term, name in names.items():
+            self.writer.line(f"{vector_type(term, s.unroll)} {name}[{s.vector}];")
+            segment.held[term] = f"{name}[i][u]"
+        with self.writer.block(""):
+            self.writer.line(
+                f"const Index row_group = first + ty * {s.unroll} < {self.rows} ? first / {s.unroll} + ty : 0;"
+            )
+            row = scope.child(spread(self._row_index(), self.spaces.rows))
+            with segment.vectors(row, None) as vector, self.writer.loop("i", s.vector):
+                for term, name in names.items():
+                    first = vector.place(term.index).replace({Axis("u", s.unroll): ZERO})
+                    width = self.writer.width(term.detail, first, s.unroll)
+                    self.writer.line(f"{name}[i] = {vector.read(term, first, s.unroll, width)};")
+
+    def _rows(self, phases: list[Work], scope: Scope) -> None:
+        s, writer = self.schedule, self.writer
+        ahead = range(1 if s.hold == "stream" else 0, len(self.segments))  # a stream is fetched in its phases
+        slot = f"slot * {s.steps} + " if s.depth > 1 else ""
+        places = {k: self._declare(self.segments[k], self.fetched[k], scope, slot) for k in ahead}
+
+        def fetch(first: str) -> None:
+            if any(places.values()):
+                with self._row(scope, first) as row:
+                    for k in ahead:
+                        self._fetch(self.segments[k], places[k], row)
+
+        writer.line(f"Index first = row_block * {self.rows_at_once};")
+        if self.loops:
+            writer.line(
+                f"const Index stride = {self.parameters.count('row_blocks', s.row_blocks)} * {self.rows_at_once};"
+            )
+        if s.depth > 1:
+            with writer.block("const auto prefetch = [&](Index from, int slot)", "};"):
+                with writer.block(f"if (from < {self.rows})"):
+                    fetch("from")
+                writer.line("nv::commit();")
+            with writer.loop("slot", s.depth - 1):
+                writer.line("prefetch(first + slot * stride, slot);")
+        turns = f"for (unsigned turn = 0; first < {self.rows}; first += stride, ++turn)"
+        if self.loops:
+            writer.line("#pragma unroll 1")
+        with writer.block(turns) if self.loops else nullcontext():
+            if s.depth > 1:
+                writer.line(f"const int slot = turn % {s.depth};")
+                writer.line(f"prefetch(first + {s.depth - 1} * stride, (turn + {s.depth - 1}) % {s.depth});")
+                writer.line(f"nv::wait<{s.depth - 1}>();")
+            else:
+                fetch("first")
+                if s.hold == "shared":
+                    writer.line("nv::commit(), nv::wait<0>();")
+            if self.turned:
+                self._fetch_turned(scope)
+            with self._row(scope, "first") as row:
+                self._visit(phases, row)
+
+    def _to_keep(self, segment: Segment, phases: list[Work], row: Scope) -> list[list[Term]]:
+        """For each phase, what a later one would otherwise have to compute again."""
+        keep: list[list[Term]] = [[] for _ in phases]
+        if self.schedule.hold != "registers":
+            return keep
+        scope, computed = row.child(segment.coordinates), {}
+        for number, work in enumerate(phases):
+            for term in reachable(self._ends(work), lambda term: segment.at_hand(term) or term in computed):
+                if term in computed:
+                    keep[computed[term]] += [term] * (term not in keep[computed[term]])
+                elif not segment.at_hand(term) and segment.varies(term, scope) and not self._is_cheap(term, segment):
+                    computed[term] = number
+        return keep
+
+    def _is_cheap(self, term: Term, segment: Segment) -> bool:
+        while term.op in ("convert_element_type", "demote") and term.dtype.itemsize >= term.args[0].dtype.itemsize:
+            term = term.args[0]
+        small = term.op == "load" and term.axes.isdisjoint(self.spaces.rows)
+        return small or term in segment.held or term.op in ("index", "inside")
+
+    def _visit(self, phases: list[Work], row: Scope) -> None:
+        s, writer = self.schedule, self.writer
+        keeps = [self._to_keep(segment, phases, row) for segment in self.segments]
+        last_combine = max((total.phase - 1 for total in self.totals if total.detail.form == "row"), default=-1)
+        for number, work in enumerate(phases):
+            totals = [total for total in work.accumulators if total.detail.form == "row"]
+            for total in totals:
+                row.names[total] = writer.fresh("r")
+                writer.line(f"{accumulator_type(total)} {row.names[total]};")
+            for k, segment in enumerate(self.segments):
+                work = Work(work.stores, work.accumulators, keeps[k][number])
+                with self._chunks(segment, work, row) if s.hold == "stream" and k == 0 else nullcontext(row) as scope:
+                    segment.run(work, scope, self.row_ok, self.body.segment_lanes)
+            if totals:
+                self._combine([row.names[total] for total in totals])
+            if s.cluster > 1 and number == last_combine:
+                writer.line("nv::cluster_arrive();")
+        if self.row_stores:
+            conditions = [self.row_ok, "tx == 0" * (s.lanes > 1), "part == 0" * (s.cluster > 1)]
+            with writer.block(f"if ({' && '.join(filter(None, conditions)) or 'true'})"):
+                scope = row.child()
+                for store in self.row_stores:  # all loads come before any store, which may be to an input
+                    scope.compute([scope.stored_value(store.value, store.buffer.dtype), *store.needs[1:]])
+                for store in self.row_stores:
+                    writer.line(write_one(store, scope))
+        if s.cluster > 1 and last_combine >= 0:
+            writer.line("nv::cluster_wait();")
+
+    @contextmanager
+    def _chunks(self, segment: Segment, work: Work, row: Scope) -> Iterator[Scope]:
+        s = self.schedule
+        segment.held.clear()
+        needed = reachable(self._ends(work), segment.at_hand)
+        row.compute(term for term in needed if term.axes.isdisjoint(self.spaces.inner))
+        size = s.steps * s.lanes
+        has_part = s.parts > 1 or not self.spaces.rows
+        stride = self.parameters.size(size * s.parts)
+        self.writer.line("#pragma unroll 1")
+        with self.writer.block(
+            f"for (Index chunk = {f'part * {size}' if has_part else 0}; chunk < {segment.count}; chunk += {stride})"
+        ):
+            scope = row.child()
+            self._fetch(segment, self._declare(segment, [t for t in self.fetched[0] if t in needed], scope), scope)
+            yield scope
+
+    def _combine(self, names: list[str]) -> None:
+        s, line, listed = self.schedule, self.writer.line, ", ".join(names)
+        if self.spaces.across:
+            scratch = self.allocate(s.threads * _SLOT)
+            for name in names:
+                line(f"nv::combine_strided<{s.lanes}, {s.height}>({scratch}, {name});")
+            return
+        size = len(names) * s.threads // 32 * _SLOT if s.lanes > 32 else 0
+        # In a loop, two halves take turns, so that a warp which runs ahead overwrites nothing still being read.
+        scratch = f"{self.allocate(2 * size)} + turn % 2 * {size}" if self.loops else self.allocate(size)
+        line(f"nv::combine_row<{s.lanes}, {s.threads}>({scratch}, {listed});")
+        if s.cluster > 1:
+            line(f"nv::combine_cluster<{s.cluster}>({self.allocate(len(names) * _SLOT)}, {listed});")
+
+    def _finish_columns(self, scope: Scope) -> None:
+        s, segment = self.schedule, self.segments[0]
+        if s.height > 1:  # the rows are done, so their shared memory is free
+            self.writer.line("nv::sync_block();")
+            largest = max(_accumulator_bytes(total) for total in self.columns)
+            self.shared_bytes = max(self.shared_bytes, s.threads * s.vector * largest)
+            with self.writer.loop("j", s.steps):
+                for total in self.columns:
+                    self.writer.line(f"nv::combine_columns<{s.height}, {s.lanes}>(shared, {scope.names[total]}[j]);")
+        segment.held, segment.kept = {}, {total: f"{scope.names[total]}[j][i]" for total in self.columns}
+        segment.run(Work([store for store in self.body.stores if _form(store) == "column"]), scope, "ty == 0")
+
+
+def _is_simple(load: Term, segment: Segment) -> bool:
+    """Whether its address and mask need no large load of their own."""
+    return all(term.op != "load" or term.axes.isdisjoint(segment.inner[-1:]) for term in reachable(load.needs))
+
+
+def write_kernel(problem: Problem, schedule: Schedule, body: Body, misaligned: Collection[Node]) -> Template:
+    return _Kernel(problem, schedule, body, misaligned).write()

@@ -1,0 +1,168 @@
+"""Writes terms and indices as C++ statements, each once in the innermost scope that needs it."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from math import gcd
+from typing import Any
+
+import torch
+
+from executors.cuda.expressions import NARROW, REGISTER, STORAGE, expression, rounded
+from executors.cuda.parameters import Parameters, as_dtype
+from executors.lowering.index import ZERO, Axis, Index, Loaded
+from executors.lowering.terms import Term, reachable
+from prims.graph import Node
+
+
+class Writer:
+    """The text of one kernel, and what all its scopes share."""
+
+    def __init__(self, parameters: Parameters, written: set[Node], alignment: Callable[[Node], int]) -> None:
+        self.parameters, self.written, self.alignment = parameters, written, alignment
+        self.lines: list[str] = []
+        self.custom: dict[Any, str] = {}  # users' prims, and the namespace of each
+        self._depth, self._count = 1, 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    @contextmanager
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line(closing)
+
+    @contextmanager
+    def loop(self, name: str, count: int, unroll: int | None = None) -> Iterator[None]:
+        """Counts from 0. By default it is unrolled whole, so that arrays which it indexes stay in registers."""
+        self.line("#pragma unroll" if unroll is None else f"#pragma unroll {unroll}")
+        with self.block(f"for (int {name} = 0; {name} < {count}; ++{name})"):
+            yield
+
+    def pointer(self, buffer: Node) -> str:
+        return self.parameters.pointer(buffer, buffer in self.written)
+
+    def width(self, buffer: Node, first: Index, count: int) -> int:
+        """How many of `count` elements, from this address on, one access can move."""
+        return gcd(count, first.alignment, self.alignment(buffer))
+
+
+class Scope:
+    """`coordinates` gives the group's axes in terms of C++ variables, which are axes named as the variables are."""
+
+    def __init__(self, writer: Writer, coordinates: Mapping[Axis, Index], parent: "Scope | None" = None) -> None:
+        self.writer = writer
+        self.coordinates: dict[Axis, Index] = {**(parent.coordinates if parent else {}), **coordinates}
+        self.names: ChainMap[Any, str] = parent.names.new_child() if parent else ChainMap()
+
+    def child(self, coordinates: Mapping[Axis, Index] | None = None) -> "Scope":
+        return Scope(self.writer, coordinates or {}, self)
+
+    def place(self, index: Index) -> Index:
+        return index.replace(self.coordinates)
+
+    def show(self, index: Index) -> str:
+        """The text of an index that is already placed. A division gets a variable, as it is often needed again."""
+        size, text = self.writer.parameters.size, ""
+        for atom, factor in index.terms.items():
+            if type(atom) is Axis:
+                name = atom.key
+            elif type(atom) is Loaded:
+                name = f"(Index){self.names[atom.term]}"
+            else:
+                if atom not in self.names:
+                    value = f"nv::quotient((Index)({self.show(atom.inner)}), {size(atom.divisor)})"
+                    self.names[atom] = self.define("Index", "q", value)
+                name = self.names[atom]
+            text += f" {'+' if factor > 0 else '-'} {name}" + (f" * {size(abs(factor))}" if abs(factor) > 1 else "")
+        if index.constant or not text:
+            text += f" {'-' if index.constant < 0 else '+'} {size(abs(index.constant))}"
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+    def define(self, type: str, prefix: str, value: str) -> str:
+        name = self.writer.fresh(prefix)
+        self.writer.line(f"const {type} {name} = {value};")
+        return name
+
+    def address(self, buffer: Node, index: Index) -> str:
+        return f"{self.writer.pointer(buffer)} + ({self.show(index)})"
+
+    def read(self, term: Term, first: Index, count: int, width: int) -> str:
+        """The text of a vector of `count` elements of a load or random term."""
+        if term.op == "random":
+            seed = self.writer.parameters.seed(term.detail)
+            return f"nv::uniform<{STORAGE[term.dtype]}, {count}>({seed}, {self.show(first)})"
+        mutable = ", false" if term.detail in self.writer.written else ""
+        text = f"nv::read<{count}, {width}{mutable}>({self.address(term.detail, first)})"
+        return f"{self.names[term.mask]} ? {text} : {vector_type(term, count)}{{}}" if term.mask else text
+
+    def compute(self, terms: Iterable[Term]) -> None:
+        """Gives each term a name, after all that it needs."""
+        for term in reachable(terms, self.names.__contains__):
+            if term not in self.names:
+                text = self._text(term)
+                is_name = term.op in ("number", "host") or (term.args and text == self.names[term.args[0]])
+                self.names[term] = text if is_name else self.define(REGISTER[term.dtype], "t", text)
+
+    def _text(self, term: Term) -> str:
+        parameters, args = self.writer.parameters, [self.names[arg] for arg in term.args]
+        if term.op in ("load", "random"):
+            return f"({self.read(term, self.place(term.index), 1, 1)})[0]"
+        if term.op == "number":
+            return self._number(term)
+        if term.op == "host":
+            return parameters.host(*term.detail)
+        if term.op == "index":
+            return self.show(self.place(term.index))
+        if term.op == "inside":
+            return f"(Unsigned)({self.show(self.place(term.index))}) < (Unsigned){parameters.size(term.detail)}"
+        if term.op == "checked":
+            return f"nv::checked({args[0]}, {parameters.size(term.detail)}, {self.names[term.mask] if term.mask else 'true'})"
+        if term.op == "field":
+            return f"{args[0]}.{term.detail}"
+        if term.op == "custom":
+            space = self.writer.custom.setdefault(term.detail, f"user{len(self.writer.custom)}")
+            return rounded(
+                f"{space}::{term.detail.cuda_function}<{REGISTER[term.dtype]}>({', '.join(args)})", term.dtype
+            )
+        return expression(term.op, args, term.args[-1].dtype, term.dtype)
+
+    def _number(self, term: Term) -> str:
+        value, parameters = as_dtype(term.detail, term.dtype), self.writer.parameters
+        if isinstance(term.detail, float) or abs(value) >= 2**30 or value != int(value):
+            return parameters.number(term, value, term.dtype)
+        literal = str(int(value)) if abs(value) <= 2 else parameters.size(int(value))
+        return f"({REGISTER[term.dtype]})({literal})" if term.dtype is not torch.bool else str(bool(value)).lower()
+
+    def stored_value(self, term: Term, dtype: torch.dtype) -> Term:
+        """What to hand to a store of this dtype, which rounds by itself."""
+        rounds = term.op == "convert_element_type" and dtype in NARROW and REGISTER[term.args[0].dtype] == "float"
+        return term.args[0] if rounds and term.dtype is dtype else term
+
+
+def vector_type(term: Term, count: int) -> str:
+    return f"nv::Vector<{STORAGE[term.dtype]}, {count}>"
+
+
+def spread(position: Index, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
+    """The coordinates of a row-major position along these axes."""
+    result = {}
+    for axis in reversed(axes[1:]):
+        outer = position // axis.extent
+        result[axis], position = position - outer * axis.extent, outer
+    return {**result, axes[0]: position} if axes else {}
+
+
+def without(index: Index, variable: Axis) -> Index | None:
+    """The index at variable 0, if the variable just adds to it."""
+    rest = index - variable.index
+    if variable not in rest.axes:
+        return rest
+    return index.replace({variable: ZERO}) if variable.extent == 1 else None

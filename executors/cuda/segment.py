@@ -1,0 +1,235 @@
+"""Writes the loops over a thread's vectors of a row, and over the elements of each.
+
+A row is one segment of whole vectors and, if it is ragged, a second of the single elements at its two ends.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import gcd
+
+from executors.cuda.expressions import REGISTER
+from executors.cuda.scope import Scope, spread, vector_type, without
+from executors.lowering.index import ZERO, Axis, Index
+from executors.lowering.terms import Store, Term, loaded_terms, reachable
+
+Access = Term | Store
+
+
+@dataclass
+class Work:
+    """What one pass over a segment does with each element."""
+
+    stores: list[Store] = field(default_factory=list)
+    accumulators: list[Term] = field(default_factory=list)
+    keep: list[Term] = field(default_factory=list)  # terms to leave in registers for later passes
+
+
+@dataclass
+class Segment:
+    inner: tuple[Axis, ...]
+    vector: int
+    steps: int
+    offset: str  # C++ for a thread's number along the segment at step `j`
+    count: str  # C++ for how many there are; those past it repeat the last, and have no effect
+    guarded: bool
+    start: Index  # the position of a vector's first element, in the variable `v`
+    aligned: Callable[[Scope], Index] = lambda scope: ZERO  # an address known to be a multiple of the vector
+    remap: str = ""  # C++ that turns the number into `v`
+    unroll: int | None = None
+    held: dict[Term, str] = field(default_factory=dict)  # C++ for the vector of each load that was fetched ahead
+    kept: dict[Term, str] = field(default_factory=dict)  # C++ for one element of each term that is in registers
+
+    def __post_init__(self) -> None:
+        self.lane = Axis("i", self.vector)
+        self.coordinates = spread(self.start + self.lane.index, self.inner)
+        self._varies: dict[Term, bool] = {}
+
+    def varies(self, term: Term, scope: Scope) -> bool:
+        """Whether it differs between the elements of one vector."""
+        if term not in self._varies:
+            for other in reachable([term], lambda t: t in self._varies or t.axes.isdisjoint(self.inner)):
+                if other not in self._varies:
+                    self._varies[other] = not other.axes.isdisjoint(self.inner) and self._varies_itself(other, scope)
+        return self._varies[term]
+
+    def _varies_itself(self, term: Term, scope: Scope) -> bool:
+        if term.op == "reduce" or any(self._varies[need] for need in term.needs):
+            return True
+        if term.index is None:
+            return False
+        index = scope.place(term.index)
+        if term.op == "inside" and (first := without(index, self.lane)) is not None:
+            return gcd(first.alignment, term.detail) % self.vector != 0 or self.vector == 1
+        return self.lane in index.axes
+
+    def contiguous(self, access: Access, scope: Scope) -> tuple[Index, int] | None:
+        """The first address and the widest move, if the vector's elements are neighbours in memory."""
+        needs = access.needs if isinstance(access, Term) else loaded_terms(access.index)
+        if self.vector > 1 and any(self.varies(need, scope) for need in needs):
+            return None
+        first = without(scope.place(access.index), self.lane)
+        if first is None or (self.vector == 1 and needs):
+            return None
+        if isinstance(access, Term) and access.op == "random":
+            whole = gcd(first.alignment, self.vector) % (16 // access.dtype.itemsize) == 0
+            return (first, self.vector) if whole else None
+        buffer = access.detail if isinstance(access, Term) else access.buffer
+        width = scope.writer.width
+        return first, max(width(buffer, first, self.vector), width(buffer, first - self.aligned(scope), self.vector))
+
+    @contextmanager
+    def vectors(self, scope: Scope, unroll: int | None) -> Iterator[Scope]:
+        writer = scope.writer
+        with writer.loop("j", self.steps, unroll):
+            number = "n" if self.remap else "v"
+            if self.guarded:
+                writer.line(f"const bool v_ok = {self.offset} < {self.count};")
+                writer.line(f"const Index {number} = v_ok ? {self.offset} : {self.count} - 1;")
+            else:
+                writer.line(f"const Index {number} = {self.offset};")
+            if self.remap:
+                writer.line(f"const Index v = {self.remap};")
+            yield scope.child(self.coordinates)
+
+    def at_hand(self, term: Term) -> bool:
+        return term in self.held or term in self.kept or term.axes.isdisjoint(self.inner)
+
+    def run(self, work: Work, row: Scope, row_ok: str, segment_lanes: int = 1) -> None:
+        """Writes one pass. `row_ok` is C++ for whether the row exists, or empty if it always does."""
+        writer = row.writer
+        ends = [*work.keep, *(arg for total in work.accumulators for arg in total.args)]
+        for store in work.stores:
+            ends += loaded_terms(store.index)
+            if not _is_segment_sum(store):
+                ends.append(row.stored_value(store.value, store.buffer.dtype))
+        terms = reachable(ends, self.at_hand)
+        row.compute(term for term in terms if term.axes.isdisjoint(self.inner) and term not in self.kept)
+        kept = {term: writer.fresh("keep") for term in work.keep}
+        for term, name in kept.items():
+            writer.line(f"{REGISTER[term.dtype]} {name}[{self.steps}][{self.vector}];")
+        ok = " && ".join(filter(None, [row_ok, "v_ok" * self.guarded]))
+        guard = f"if ({ok}) " if ok else ""
+        with self.vectors(row, self.unroll) as scope:
+            elements = self._prepare(terms, ends, scope)
+            arrays: dict[Term, str] = {}
+
+            def collect(term: Term) -> str:
+                if term not in arrays:
+                    writer.line(f"{REGISTER[term.dtype]} {arrays.setdefault(term, writer.fresh('a'))}[{self.vector}];")
+                return arrays[term]
+
+            afterwards, scattered = [], []
+            for total in work.accumulators:
+                if total.detail.form != "column":
+                    afterwards += self._accumulate(total, [collect(arg) for arg in total.args], scope, segment_lanes)
+            for store in work.stores:
+                if _is_segment_sum(store):
+                    first = scope.place(store.index).replace({self.lane: ZERO})
+                    value = f"{scope.names[store.value.args[0]]}.{store.value.detail}"
+                    leader = " && ".join(filter(None, [ok, f"tx % {segment_lanes} == 0"]))
+                    afterwards.append(f"if ({leader}) nv::write_one({scope.address(store.buffer, first)}, {value});")
+                elif store.combine == "set" and (place := self.contiguous(store, scope)):
+                    values = collect(scope.stored_value(store.value, store.buffer.dtype))
+                    afterwards.append(
+                        f"{guard}nv::write<{place[1]}>({scope.address(store.buffer, place[0])}, {values});"
+                    )
+                else:
+                    scattered.append(store)
+            with writer.loop("i", self.vector):
+                lane = scope.child()
+                for term, text in elements.items():
+                    lane.names[term] = text if term.op == "reduce" else lane.define(REGISTER[term.dtype], "t", text)
+                lane.compute(ends)
+                for term, name in arrays.items():
+                    writer.line(f"{name}[i] = {lane.names[term]};")
+                for term in work.keep:
+                    writer.line(f"{kept[term]}[j][i] = {lane.names[term]};")
+                for total in (total for total in work.accumulators if total.detail.form == "column"):
+                    for call in _calls(total, [lane.names[arg] for arg in total.args], "add"):
+                        writer.line(f"{f'if ({row_ok}) ' if row_ok else ''}{row.names[total]}[j][i].{call};")
+                for store in scattered:
+                    writer.line(guard + write_one(store, lane))
+            for line in afterwards:
+                writer.line(line)
+        self.kept |= {term: f"{kept[term]}[j][i]" for term in work.keep}
+
+    def _prepare(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
+        """Writes all that is done once a vector. Returns C++ for element `i` of the terms that this provides."""
+        elements = {term: self.kept[term] for term in terms if term in self.kept}
+        stepped = self._stepped(terms, ends, scope)
+        for term in reachable(ends, lambda term: self.at_hand(term) or term in stepped):
+            if term in stepped:
+                elements[term] = stepped[term]
+            elif term in self.held:
+                text = self.held[term]
+                if "[i]" not in text:
+                    text = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
+                elements[term] = text
+            elif self.at_hand(term) or any(need in elements and not self.varies(need, scope) for need in term.needs):
+                continue
+            elif not self.varies(term, scope):
+                if not any(other in elements for other in reachable([term], scope.names.__contains__)):
+                    scope.compute([term])
+            elif term.op in ("load", "random") and (place := self.contiguous(term, scope)):
+                if all(need in scope.names for need in term.needs):
+                    text = scope.read(term, place[0], self.vector, place[1])
+                    elements[term] = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
+        return elements
+
+    def _stepped(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
+        """Where a vector may straddle two runs of the last axis, what is constant along a run takes just two values."""
+        last = self.inner[-1] if self.inner else None
+        if last is None or len(self.inner) == 1 or last.extent % self.vector == 0 or last.extent < self.vector:
+            return {}
+        steps = {t for t in terms if last not in t.axes and not t.axes.isdisjoint(self.inner)}
+        if any(self.at_hand(term) for term in steps):
+            return {}
+        users = [need for term in terms if term not in steps and not self.at_hand(term) for need in term.needs]
+        wanted = [term for term in dict.fromkeys(users + ends) if term in steps]
+        if not wanted:
+            return {}
+        sides = [scope.child(spread(self.start + lane, self.inner)) for lane in (0, self.vector - 1)]
+        for side in sides:
+            side.compute(wanted)
+        left = scope.define("Index", "left", sides[0].show(sides[0].coordinates[last] * -1 + last.extent))
+        return {term: f"i < {left} ? {sides[0].names[term]} : {sides[1].names[term]}" for term in wanted}
+
+    def _accumulate(self, total: Term, inputs: list[str], scope: Scope, lanes: int) -> list[str]:
+        """The statements that follow the loop over elements."""
+        if total.detail.form == "segment":
+            name = scope.names[total] = scope.writer.fresh("r")
+            scope.writer.line(f"{accumulator_type(total)} {name};")
+            calls = [f"{name}.{call};" for call in _calls(total, inputs, "add_all")]
+            return [*calls, f"nv::combine_lanes<{lanes}>({name});"]
+        prefix = f"{'if (v_ok) ' * self.guarded}{scope.names[total]}"
+        if not total.detail.merging:
+            return [f"{prefix}.{call};" for call in _calls(total, inputs, "add_all")]
+        lines = []
+        for i in range(self.vector):
+            fields = [
+                f"{'(Index)' * (arg.dtype is not total.dtype or (k == 1 and total.detail.type[:3] == 'Arg'))}{name}[{i}]"
+                for k, (arg, name) in enumerate(zip(total.args, inputs))
+            ]
+            lines.append(f"{prefix}.merge({{{', '.join(fields)}}});")
+        return lines
+
+
+def _is_segment_sum(store: Store) -> bool:
+    return store.value.op == "field" and store.value.args[0].detail.form == "segment"
+
+
+def _calls(total: Term, inputs: list[str], method: str) -> list[str]:
+    arity = total.detail.arity
+    return [f"{method}({', '.join(inputs[k : k + arity])})" for k in range(0, len(inputs), arity)]
+
+
+def accumulator_type(total: Term) -> str:
+    return f"nv::{total.detail.type}<{REGISTER[total.dtype]}>"
+
+
+def write_one(store: Store, scope: Scope) -> str:
+    """The statement that stores one element, whose terms are computed."""
+    address = scope.address(store.buffer, scope.place(store.index))
+    value = scope.names[scope.stored_value(store.value, store.buffer.dtype)]
+    return f"nv::{'write_one' if store.combine == 'set' else f'atomic_{store.combine}'}({address}, {value});"

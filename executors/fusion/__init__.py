@@ -1,0 +1,1 @@
+"""Decides which nodes reach memory, and which of them share a kernel."""

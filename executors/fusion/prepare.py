@@ -1,0 +1,259 @@
+"""Rewrites a graph so that each node left to kernels has a direct lowering, and says which nodes PyTorch keeps.
+
+A reduction takes one of three forms. A few elements across the memory order are *unrolled* into elementwise work.
+A *row* reduction finishes inside one block or cluster. Any other is *split*: a `Partial` accumulates in many
+blocks, and ordinary row reductions over their results finish it in a fixed order.
+"""
+
+from dataclasses import dataclass, field, replace
+from math import inf, prod
+from typing import Any
+
+import torch
+
+import prims
+from executors.cuda.expressions import cannot_generate
+from executors.lowering.values import can_unroll
+from executors.rounding import HALF
+from executors.runtime.target import Properties
+from prims.graph import INPUT, PICK, Graph, Node, Origin, Update, ancestors
+from prims.layout import contiguous_strides, memory_order
+from prims.prim import Kind, Prim, Spec
+
+UNROLL_LIMIT = 16  # elements
+SCAN_RADIX = 8
+_NOMINAL_SLOTS = 2
+
+
+class Partial(Node):
+    """One field of the accumulators of a split reduction, in shape (slots, *kept).
+
+    Its args are the operand, the dims, the accumulator and the field. The number of slots follows from the
+    schedule, and is the one thing in a graph that is filled in later.
+    """
+
+    __slots__ = ()
+
+    def set_slots(self, slots: int) -> None:
+        self.spec = Spec.contiguous((slots, *self.shape[1:]), self.dtype, self.spec.device)
+
+
+def _not_callable(*args: Any) -> Any:
+    raise TypeError("this node exists only inside the compiler")
+
+
+PARTIAL = Prim("partial", Kind.REDUCTION, _not_callable, _not_callable, "See `Partial`.")
+FINISH = Prim("finish", Kind.REDUCTION, _not_callable, _not_callable, "Merges `Partial`s: accumulator, field, parts.")
+
+# The accumulator behind each reduction, and the field that is its result; then all the fields of each accumulator.
+ACCUMULATORS = {
+    "sum": ("Sum", "value"), "prod": ("Product", "value"), "amax": ("Max", "value"), "amin": ("Min", "value"),
+    "argmax": ("ArgMax", "position"), "argmin": ("ArgMin", "position"), "mean": ("Sum", "value"),
+    "var": ("Welford", "variance()"), "sum_exp": ("SumExp", "total()"),
+}  # fmt: skip
+FIELDS = {"ArgMax": ("value", "position"), "ArgMin": ("value", "position"), "SumExp": ("peak", "sum")}
+FIELDS["Welford"] = ("count", "mean", "spread")
+_SHARED = {"mean": (prims.var, "Welford", "mean"), "amax": (prims.sum_exp, "SumExp", "peak")}
+
+
+def accumulator_for(node: Node, siblings: set[tuple]) -> tuple[str, str]:
+    """A mean beside a variance, or a maximum beside a `sum_exp`, is a field of the other's accumulator."""
+    other, accumulator, result = _SHARED.get(node.prim.name, (None, "", ""))
+    return (accumulator, result) if (other, *node.args) in siblings else ACCUMULATORS[node.prim.name]
+
+
+@dataclass
+class Prepared:
+    graph: Graph
+    external: dict[Node, str] = field(default_factory=dict)  # what PyTorch runs, with the reason; "" if no fallback
+    unrolled: set[Node] = field(default_factory=set)
+    forced: set[Node] = field(default_factory=set)  # must reach memory
+
+
+def _read_order(graph: Graph) -> dict[Node, tuple[int, ...]]:
+    """For each node, the strides of the largest tensor that it is computed from: the order its data arrives in."""
+    order: dict[Node, tuple[int, ...]] = {}
+    for node in graph.nodes:
+        if not isinstance(node.spec, Spec):
+            continue
+        order[node] = node.spec.strides
+        if node.prim.kind is Kind.ELEMENTWISE or node.prim is prims.clone:
+            full = [order[a] for a in node.operands if a.shape == node.shape]
+            order[node] = min(full, key=lambda strides: strides.count(0), default=node.spec.strides)
+        elif node.prim.kind is Kind.VIEW and node.prim is not prims.as_strided:
+            source = node.args[0]
+            if order[source] != source.spec.strides:
+                try:
+                    order[node] = node.prim.meta(source.spec._replace(strides=order[source]), *node.args[1:]).strides
+                except RuntimeError:
+                    continue
+    return order
+
+
+def _broadcast_back(graph: Graph) -> set[Node]:
+    """The nodes that are later broadcast, with no reduction or library call between."""
+    result: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.prim.kind in (Kind.VIEW, Kind.ELEMENTWISE, Kind.MOVEMENT) and (
+            node in result or (node.prim is prims.broadcast_in_dim and node.numel > node.args[0].numel)
+        ):
+            result.update(node.operands)
+    return result
+
+
+def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Properties) -> str:
+    source, dims = node.args
+    order = [dim for dim in memory_order([stride or inf for stride in strides]) if source.shape[dim] > 1]  # type: ignore[misc]
+    length, run = prod(source.shape[dim] for dim in dims), 1
+    while order and order[-1] in dims:
+        run *= source.shape[order.pop()]
+    if can_unroll(node) and (length == 1 or (run == 1 and length <= UNROLL_LIMIT)):
+        return "unrolled"
+    if source.numel < 2**16 and length < 2**13:  # one launch is quicker than two, however it reads
+        return "row"
+    if run < min(length, 32):  # across the memory order
+        return "split" if length > 2 * UNROLL_LIMIT else "row"
+    if length >= 2**16 and node.numel * properties.max_cluster < properties.multiprocessors:
+        return "split"
+    return "split" if run < length and not reused else "row"  # a parameter's gradient can then join a row kernel
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, device: torch.device, properties: Properties) -> None:
+        self.device, self.properties = device, properties
+        self.result = Prepared(graph)
+        self.order, self.reused = _read_order(graph), _broadcast_back(graph)
+        self.siblings = {(node.prim, *node.args) for node in graph.nodes if node.prim.kind is Kind.REDUCTION}
+        self.partials: dict[tuple, tuple[Node, ...]] = {}
+        self.origin: Origin | None = None
+        wanted = [*graph.outputs, *(node for update in graph.updates for node in update)]
+        wanted += [a for node in graph.nodes if node.prim.kind in (Kind.LIBRARY, Kind.GRAPH) for a in node.operands]
+        on_host = [node for node in wanted if isinstance(node.spec, Spec) and node.spec.device != device]
+        self.host = set(ancestors(on_host, lambda node: node.prim.kind in (Kind.LIBRARY, Kind.GRAPH)))
+
+    def make(self, prim: Prim, *args: Any) -> Node:
+        return Node(prim, args, origin=self.origin)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if node.dtype is dtype else self.make(prims.convert_element_type, node, dtype)
+
+    def why_external(self, old: Node) -> str | None:
+        if old.prim.kind is Kind.LIBRARY:
+            return "" if old.prim is prims.reinterpret else "a library call: PyTorch's kernel is the fastest there is"
+        if old.prim.kind is Kind.GRAPH or old.prim is prims.seed:
+            return "" if old.prim in (PICK, prims.seed) else "it has no ref"
+        if old.prim.kind is Kind.VIEW:
+            return None
+        if old.spec.device != self.device:
+            if old.spec.device.type == "cpu" and all(node.numel == 1 for node in (old, *old.operands)):
+                inlined = old.prim.kind is Kind.ELEMENTWISE and old not in self.host and not cannot_generate(old)
+                return None if inlined else ""
+            return f"it runs on {old.spec.device}, and the kernels on {self.device}"
+        if old.prim is prims.scatter and torch.are_deterministic_algorithms_enabled():
+            return "deterministic algorithms are on, and a generated scatter is not deterministic"
+        return cannot_generate(old)
+
+    def __call__(self, old: Node, node: Node) -> Node:
+        self.origin = node.origin
+        if (reason := self.why_external(old)) is not None:
+            self.result.external[node] = reason
+            return node
+        if node.prim.kind is Kind.VIEW or node.numel == 0:
+            return node
+        if node.prim.kind is Kind.REDUCTION:
+            return self.reduction(old, node)
+        if node.prim is prims.scan:
+            return self.scan(node)
+        if node.prim is prims.scatter:
+            base, indices, source, combine = node.args
+            if source.numel == 0:
+                return self.make(prims.clone, base, node.spec.strides)
+            if combine != "set" and node.dtype.itemsize < 4:  # atomics need whole words
+                wide = torch.float32 if node.dtype.is_floating_point else torch.int32
+                node = self.make(prims.scatter, self.cast(base, wide), indices, self.cast(source, wide), combine)
+                return self.cast(node, old.dtype)
+        return node
+
+    def reduction(self, old: Node, node: Node) -> Node:
+        source, dims = node.args
+        length = prod(source.shape[dim] for dim in dims)
+        if length == 0:
+            identity = {"sum": 0, "prod": 1}.get(node.prim.name, float("nan"))
+            return self.make(prims.full, node.shape, identity, node.dtype, self.device)
+        if length == 1 and not can_unroll(node):  # as a row it would have no axis to run along
+            only = self.make(prims.amax, source, dims)
+            self.result.unrolled.add(only)
+            if node.dtype is torch.int64:
+                return self.make(prims.full, node.shape, 0, node.dtype, self.device)
+            zero = self.make(prims.sub, only, only)  # or NaN
+            return {"mean": only, "var": zero}.get(node.prim.name) or self.make(prims.exp, zero)
+        form = _form(node, self.order[old.args[0]], old in self.reused, self.properties)
+        if form == "unrolled" and not (node.dtype in HALF and node.prim in (prims.sum, prims.prod)):
+            self.result.unrolled.add(node)
+        if form != "split":
+            return node
+        accumulator, result = accumulator_for(old, self.siblings)
+        key = (source, dims, accumulator)
+        if key not in self.partials:
+            self.partials[key] = tuple(self.partial(node, accumulator, f) for f in FIELDS.get(accumulator, ("value",)))
+        wide = torch.float32 if node.dtype in HALF else node.dtype
+        total = Node(FINISH, (accumulator, result, self.partials[key]), node.spec._replace(dtype=wide), node.origin)
+        if node.prim is prims.mean and accumulator == "Sum":
+            total = self.make(prims.div, total, float(length))
+        return self.cast(total, node.dtype)
+
+    def partial(self, node: Node, accumulator: str, name: str) -> Partial:
+        source, dims = node.args
+        dtype = torch.int64 if name == "position" else torch.float32 if source.dtype in HALF else source.dtype
+        spec = Spec.contiguous((_NOMINAL_SLOTS, *node.shape), dtype, self.device)
+        return Partial(PARTIAL, (source, dims, accumulator, name), spec, node.origin)
+
+    def scan(self, node: Node) -> Node:
+        """Each pass combines `SCAN_RADIX` shifted copies, so a scan takes log8(length) elementwise kernels."""
+        source, dim, combine = node.args
+        total = self.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
+        length, step = node.shape[dim], 1
+        while step < length:
+            self.result.forced.add(total.root)
+            previous = total
+            for shift in range(step, min(length, step * SCAN_RADIX), step):
+                widths = tuple((shift if d == dim else 0, 0) for d in range(len(node.shape)))
+                earlier = self.make(prims.slice_in_dim, previous, dim, 0, length - shift, 1)
+                total = self.combine(combine, self.make(prims.pad, earlier, widths, _identity(combine, total)), total)
+            step *= SCAN_RADIX
+        return self.make(prims.clone, self.cast(total, node.dtype), contiguous_strides(node.shape))
+
+    def combine(self, name: str, a: Node, b: Node) -> Node:
+        if name != "logsumexp":
+            plain = {"sum": prims.add, "prod": prims.mul, "amax": prims.maximum, "amin": prims.minimum}
+            return self.make(plain[name], a, b)
+        high, low = self.make(prims.maximum, a, b), self.make(prims.minimum, a, b)
+        gap = self.make(prims.where, self.make(prims.eq, a, b), 0, self.make(prims.sub, low, high))
+        return self.make(prims.add, high, self.make(prims.log1p, self.make(prims.exp, gap)))
+
+
+def _identity(combine: str, like: Node) -> Any:
+    if combine in ("sum", "prod"):
+        return int(combine == "prod")
+    if like.dtype is torch.bool:
+        return combine == "amin"
+    if like.dtype.is_floating_point:
+        return inf if combine == "amin" else -inf
+    return torch.iinfo(like.dtype).max if combine == "amin" else torch.iinfo(like.dtype).min
+
+
+def prepare(graph: Graph, device: torch.device, properties: Properties) -> Prepared:
+    rewriter = _Rewriter(graph, device, properties)
+    graph, result = graph.rewrite(rewriter), rewriter.result
+
+    def own_copy(value: Node) -> Node:
+        """An update never reads an input directly, as another may overwrite that first."""
+        if value.root.prim is not INPUT and value.root is value:
+            return value
+        copy = Node(prims.clone, (value, contiguous_strides(value.shape)), origin=value.origin)
+        if (reason := rewriter.why_external(copy)) is not None:
+            result.external[copy] = reason
+        return copy
+
+    result.graph = replace(graph, updates=[Update(target, own_copy(value)) for target, value in graph.updates])
+    return result

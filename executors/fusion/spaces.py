@@ -1,0 +1,160 @@
+"""The one rule for which stages may share a kernel: their axes must divide into batch, rows and inner.
+
+*Inner* axes run across a row's threads and vectors, and row reductions reduce exactly those. Column sums run down
+the *rows*. *Batch* axes only multiply the grid. Unrolled axes belong to none, as each thread covers them whole.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from executors.fusion.stage import Access, Stage
+from executors.lowering.index import ZERO, Axis
+
+MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
+MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
+
+
+class Refusal(Exception):
+    """Why two groups stay apart."""
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """Each space lists its axes outermost first."""
+
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    lead: Access  # the access whose memory order the kernel follows
+    across: bool = False  # whether memory runs along the rows rather than along the inner axes
+    transposed: bool = False  # whether it runs along the last row axis for some other large read
+
+    def partial_form(self, stage: Stage) -> str:
+        """column: down the rows, by each thread. tile: along a block's part of a row. segment: by a few lanes."""
+        reduced = stage.reduced
+        if reduced.issuperset(self.inner):
+            return "tile"
+        return "column" if self.rows and reduced.issuperset(self.rows) and not self.by_segment(stage) else "segment"
+
+    def by_segment(self, stage: Stage) -> bool:
+        last = self.inner[-1]
+        return last in stage.reduced and last.extent % MIN_SEGMENT == 0 and not stage.reduced.issuperset(self.rows)
+
+
+def extent(axes: Sequence[Axis] | frozenset[Axis]) -> int:
+    return prod(axis.extent for axis in axes)
+
+
+def _rolled(axes: frozenset[Axis]) -> frozenset[Axis]:
+    return frozenset(axis for axis in axes if not axis.unrolled)
+
+
+def unit_axis(access: Access) -> Axis | None:
+    """The axis along which the access is contiguous."""
+    return next((a for a, factor in access.index.terms.items() if factor == 1 and type(a) is Axis), None)
+
+
+def _order(axes: frozenset[Axis], lead: Access, stage: Stage) -> list[Axis]:
+    """The axes by falling stride in `lead`. Those that it does not step along go outside, in logical order."""
+    logical = [axis for index in stage.point for axis in index.terms]
+    strides = lead.index.terms
+    return sorted((axis for axis in logical if axis in axes), key=lambda axis: -abs(strides.get(axis, 2**62)))
+
+
+def divide(stages: Sequence[Stage]) -> Spaces:
+    axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
+    full = [stage for stage in stages if _rolled(stage.axes) == axes]
+    reductions = [stage for stage in stages if stage.kind == "reduce"]
+    partials = [stage for stage in stages if stage.kind == "partial"]
+    reduced = _rolled(reductions[0].reduced) if reductions else frozenset()
+    if not full or any(_rolled(s.reduced) != reduced or _rolled(s.axes) != axes for s in reductions):
+        raise Refusal("their reductions run over different axes")
+    if not all(_rolled(stage.reduced) for stage in reductions + partials):
+        raise Refusal("one reduces over the parts of the other's cat")
+    for stage in stages:
+        own = _rolled(stage.axes)
+        if own != axes and not (reductions and own == axes - reduced and stage.kind in ("value", "update")):
+            raise Refusal("their shapes differ by more than a reduced row")
+    produced = {stage.node for stage in stages if stage.kind != "update"}
+    writes = [stage.write for stage in full if stage.kind in ("value", "update")]
+    reads = [read for stage in stages for read in stage.reads if read.buffer not in produced and read.elements]
+    candidates = [*reads, *writes] if reductions or partials or not writes else writes
+    nowhere = Access(full[0].node, ZERO, 0)
+    lead = max(candidates, key=lambda a: (len(axes.intersection(a.index.terms)), a.nbytes), default=nowhere)
+    order = _order(axes, lead, full[0])
+    large = extent(axes) >= 2**16
+    if large and len({unit_axis(write) for write in writes} - {None}) > 1:
+        raise Refusal("their results lie in different memory orders")
+
+    def spaces(rows: frozenset[Axis], inner: frozenset[Axis], transposed: Axis | None = None) -> Spaces:
+        row_axes = sorted((axis for axis in order if axis in rows), key=lambda axis: axis == transposed)
+        batch = tuple(axis for axis in order if axis not in rows and axis not in inner)
+        across = bool(inner) and order[-1] not in inner
+        return Spaces(batch, tuple(row_axes), tuple(a for a in order if a in inner), lead, across, bool(transposed))
+
+    if reductions or partials:
+        if large and order and any(unit_axis(write) not in (order[-1], None) for write in writes):
+            raise Refusal("a result is transposed against what the reduction reads")
+        result = _reduction_spaces(order, reduced, partials)
+        divided = spaces(*result)
+        _check_partials(divided, partials, bool(reductions))
+        return divided
+    if large:
+        for read in sorted(reads, key=lambda a: -a.nbytes):
+            along = unit_axis(read)
+            crosses = along in axes and along != order[-1] and order[-1] in read.index.axes
+            if crosses and along is not None and read.elements * 8 >= extent(axes) and along.extent % 2 == 0:
+                return _transposed(order, along, lead, read)
+        small = [read for read in reads if order[-1] in read.index.axes and read.elements * 64 <= extent(axes)]
+        rows = axes.difference(*(read.index.axes for read in small))
+        if sum(read.buffer.dtype.itemsize for read in small) > 4 and extent(rows) >= 64:
+            last_row = max(order.index(axis) for axis in rows)
+            inner = frozenset(order[last_row + 1 :])
+            if extent(inner) >= 32 and extent(inner) % 8 == 0:  # each thread then loads its columns' operands once
+                return spaces(rows, inner)
+    return spaces(frozenset(), axes)
+
+
+def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> Spaces:
+    """Tiles whose inner axes are contiguous in `lead`, and whose rows are contiguous in `read`."""
+
+    def run(access: Access, taken: Sequence[Axis]) -> tuple[Axis, ...]:
+        by_stride, result = {f: a for a, f in access.index.terms.items() if a in order and a not in taken}, []
+        while (axis := by_stride.get(extent(result))) is not None:
+            result.append(axis)
+        return tuple(reversed(result))
+
+    inner = run(lead, [along]) or (order[-1],)
+    rows = run(read, inner)
+    return Spaces(tuple(a for a in order if a not in inner and a not in rows), rows, inner, lead, transposed=True)
+
+
+def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: list[Stage]) -> tuple:
+    axes = frozenset(order)
+    if reduced:
+        columns = [stage.reduced for stage in partials if order[-1] not in stage.reduced]
+        return (axes - reduced).intersection(*columns), reduced
+    common = axes.intersection(*(stage.reduced for stage in partials))
+    trailing = []
+    for axis in reversed(order):
+        if axis not in common:
+            break
+        trailing.append(axis)
+    if not partials or extent(trailing) >= MIN_SEGMENT or len(trailing) == len(common):
+        return axes - common, common
+    rows = common.difference(trailing)
+    return rows, axes - rows
+
+
+def _check_partials(spaces: Spaces, partials: list[Stage], beside_rows: bool) -> None:
+    for stage in partials:
+        if spaces.across or not spaces.inner:
+            if len(partials) > 1 and len({s.reduced for s in partials}) > 1 or beside_rows:
+                raise Refusal("their sums share no axis to run along")
+            continue
+        form = spaces.partial_form(stage)
+        if form == "segment" and not spaces.by_segment(stage):
+            raise Refusal("one sums over axes that the other's rows cut across")
+        if form == "column" and beside_rows and extent(spaces.inner) > MAX_COLUMNS:
+            raise Refusal("the row is too long to keep its column sums in registers")

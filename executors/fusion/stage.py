@@ -1,0 +1,177 @@
+"""A stage is one thing that a kernel produces, over axes of its own: a stored value, a reduction, or a write."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+
+import prims
+from executors.fusion.prepare import FINISH, PARTIAL
+from executors.lowering.index import ZERO, Axis, Index, Quotient, linear
+from executors.lowering.terms import Term, loaded_terms, reachable
+from executors.lowering.values import Lowering, Point, address
+from prims.graph import Node
+from prims.prim import Kind
+
+MAX_UNROLLED = 4  # the most parts that one cat is written out in
+Values = Mapping[Axis, Index]
+
+
+class Access(NamedTuple):
+    buffer: Node
+    index: Index
+    elements: int  # how many distinct ones it touches, at most
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.buffer.dtype.itemsize
+
+
+def access(buffer: Node, index: Index) -> Access:
+    return Access(buffer, index, min(buffer.numel or 2**62, prod(axis.extent for axis in index.axes)))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`kind` is one of these, and `point` indexes the tensor that follows it:
+
+    value: the node itself      reduce, partial: its operand      scatter: its source      update: the target
+    """
+
+    kind: str
+    node: Node
+    target: Node  # what is written: the node, or for an update a view of an input
+    point: Point = ()
+    reads: tuple[Access, ...] = ()
+    operations: int = 0
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(index.axes for index in self.point))
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        if self.kind not in ("reduce", "partial"):
+            return ()
+        return (0,) if self.node.prim is FINISH else self.node.args[1]
+
+    @property
+    def reduced(self) -> frozenset[Axis]:
+        return frozenset().union(*(self.point[dim].axes for dim in self.dims))
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """The tensors that `point` indexes."""
+        if self.kind in ("value", "update"):
+            return (self.node,)
+        if self.kind == "scatter" or self.node.prim is FINISH:
+            return self.node.args[2] if self.node.prim is FINISH else (self.node.args[2],)
+        return (self.node.args[0],)
+
+    @property
+    def write(self) -> Access:
+        """For a partial, within one slot. A scatter has none that is known."""
+        kept = tuple(index for dim, index in enumerate(self.point) if dim not in self.dims)
+        if self.kind == "partial":
+            return access(self.node, linear(kept, self.node.spec.strides[1:]))
+        return access(self.target.root, address(self.target, kept))
+
+    def renamed(self, values: Values) -> "Stage":
+        if self.axes.isdisjoint(values):
+            return self
+        reads = tuple(read._replace(index=read.index.replace(values)) for read in self.reads)
+        return replace(self, point=tuple(index.replace(values) for index in self.point), reads=reads)
+
+    def terms(self, lowering: Lowering, values: Values) -> list[Term]:
+        """What it stores or accumulates, with unrolled axes at these values."""
+        point = tuple(index.replace(values) for index in self.point)
+        if self.kind != "value":
+            return [lowering.value(source, point) for source in self.sources]
+        if self.node.prim is prims.scatter:
+            return [lowering.value(self.node.args[0], point)]
+        return [lowering.compute(self.node, point)]
+
+
+def assignments(axes: frozenset[Axis]) -> Iterator[dict[Axis, Index]]:
+    """Each combination of values of the unrolled axes among these."""
+    unrolled = sorted((axis for axis in axes if axis.unrolled), key=lambda axis: axis.key)
+    for values in itertools.product(*(range(axis.extent) for axis in unrolled)):
+        yield {axis: ZERO + value for axis, value in zip(unrolled, values)}
+
+
+class Axes:
+    """Makes axes with names that sort in the order of their making."""
+
+    def __init__(self) -> None:
+        self._count = itertools.count()
+
+    def new(self, extent: int, unrolled: bool = False) -> Axis:
+        return Axis(f"a{next(self._count):06}", extent, unrolled)
+
+    def split(self, axis: Axis, inner: int, unroll_outer: bool = False) -> dict[Axis, Index]:
+        outer = self.new(axis.extent // inner, axis.unrolled or unroll_outer)
+        return {axis: Index({outer: inner, self.new(inner, axis.unrolled): 1})}
+
+
+def _division_split(indices: list[Index], axes: Axes) -> Values | None:
+    """A split of one axis that takes it out of a division."""
+    for index in indices:
+        for atom in () if index.is_affine else index.atoms():
+            if type(atom) is Quotient:
+                for axis, factor in atom.inner.terms.items():
+                    inner = atom.divisor // gcd(atom.divisor, factor)
+                    if type(axis) is Axis and 1 < inner < axis.extent and axis.extent % inner == 0:
+                        return axes.split(axis, inner)
+    return None
+
+
+def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | None:
+    """A split that writes out the equal parts of a cat, so that one thread computes them all from shared loads."""
+    if any(axis.unrolled for axis in stage.axes):
+        return None
+    grain: dict[Axis, int] = {}
+    for term in terms:
+        if term.op == "inside" and list(term.index.terms.values()) == [1] and term.index.is_affine:
+            (axis,) = term.index.axes
+            grain[axis] = gcd(grain.get(axis, axis.extent), term.index.constant, term.detail)
+    for axis, inner in grain.items():
+        if inner >= 8 and 1 < axis.extent // inner <= MAX_UNROLLED:
+            return axes.split(axis, inner, unroll_outer=True)
+    return None
+
+
+def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.device, axes: Axes) -> Stage:
+    """Gives a stage its axes, split until its reads need as few divisions and selections as they can."""
+    shape = enumerate(stage.sources[0].shape)
+    keeps = (0,) if stage.node.prim is FINISH and stage.kind == "reduce" else ()  # even a single slot is a row
+    stage = replace(stage, point=tuple(axes.new(n).index if n > 1 or dim in keeps else ZERO for dim, n in shape))
+    while True:
+        lowering, ends = Lowering(in_memory, device), []
+        for values in assignments(stage.axes):
+            ends += stage.terms(lowering, values)
+            if stage.kind == "scatter":
+                ends += loaded_terms(
+                    lowering.scatter_address(stage.node, tuple(i.replace(values) for i in stage.point))
+                )
+        terms = reachable(ends)
+        split = _division_split([term.index for term in terms if term.index], axes)
+        split = split or _selection_split(stage, terms, axes)
+        if split is None:
+            break
+        stage = stage.renamed(split)
+    reads = {access(term.detail, term.index): None for term in terms if term.op == "load"}
+    for term in terms:
+        if term.op in ("host", "random"):
+            reads[Access(term.detail[0] if term.op == "host" else term.detail, ZERO, 0)] = None
+    return replace(stage, reads=tuple(reads), operations=len(terms))
+
+
+def stages_of(node: Node, unrolled: set[Node]) -> list[Stage]:
+    if node.prim is prims.scatter:
+        return [Stage("value", node, node), Stage("scatter", node, node)]
+    if node.prim.kind is Kind.REDUCTION and node not in unrolled:
+        return [Stage("partial" if node.prim is PARTIAL else "reduce", node, node)]
+    return [Stage("value", node, node)]

@@ -1,0 +1,79 @@
+"""Scalar expressions: what one thread computes for one point of a kernel's axes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from executors.lowering.index import NO_AXES, Axis, Index
+from prims.graph import Node
+
+
+class Term:
+    """`op` is the name of an elementwise prim, or one of these, with the `detail` that follows it:
+
+    number: a Python number          index: no detail; the value of `index`     host: a CPU buffer
+    load: a buffer, read at `index`  random: a seed; the number at `index`      checked: a size that bounds args[0]
+    inside: a size; whether `index` lies in its range                           custom: a user's prim
+    reduce: an accumulator's type; args are its inputs, in pairs with their positions for an arg-reduction
+    field: the name of a member of the accumulator args[0]
+
+    A load, or a check, happens only where its `mask` holds. `phase` counts the reductions that come before it.
+    """
+
+    __slots__ = ("op", "dtype", "args", "detail", "index", "mask", "needs", "axes", "phase", "number")
+
+    def __init__(
+        self,
+        number: int,
+        op: str,
+        dtype: torch.dtype,
+        args: tuple["Term", ...],
+        detail: Any,
+        index: Index | None,
+        mask: "Term | None",
+    ) -> None:
+        self.number, self.op, self.dtype, self.args, self.detail = number, op, dtype, args, detail
+        self.index: Any = index
+        self.mask = mask
+        self.needs = args + ((mask,) if mask else ()) + (loaded_terms(index) if index else ())
+        self.axes: frozenset[Axis] = index.axes if index else NO_AXES
+        self.phase = 0
+        for term in self.needs:
+            self.axes, self.phase = self.axes | term.axes, max(self.phase, term.phase)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.number}>"
+
+
+def loaded_terms(index: Index) -> tuple[Term, ...]:
+    return () if index.is_affine else tuple(atom.term for atom in index.atoms() if hasattr(atom, "term"))
+
+
+@dataclass(frozen=True)
+class Store:
+    """`combine` is "set", or the reduction that a scatter applies atomically."""
+
+    buffer: Node
+    index: Index
+    value: Term
+    axes: frozenset[Axis]  # it happens once for each point of these
+    combine: str = "set"
+
+    @property
+    def needs(self) -> tuple[Term, ...]:
+        return (self.value, *loaded_terms(self.index))
+
+
+def reachable(ends: Iterable[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+    """`ends` and what they need, in an order to compute them. The search does not go beyond a `stop` term."""
+    seen: set[Term] = set()
+    stack = list(ends)
+    while stack:
+        term = stack.pop()
+        if term not in seen:
+            seen.add(term)
+            if not stop(term):
+                stack.extend(term.needs)
+    return sorted(seen, key=lambda term: term.number)

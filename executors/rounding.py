@@ -1,0 +1,73 @@
+"""Decides, once for a whole graph, where kernels must round as eager does and where they may be quicker.
+
+A value is *exact* if something discontinuous depends on it: a comparison, a maximum, a cast to an integer. There a
+last bit can change the answer, so its roundings all stay. Elsewhere half-precision intermediates stay in float32,
+a multiply-add within one torch call is contracted, and what ends in half precision uses the special function unit.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+import prims
+from prims.graph import Graph, Node
+from prims.prim import Kind, Prim
+
+HALF = (torch.float16, torch.bfloat16)
+_DISCONTINUOUS = {
+    prims.eq, prims.ne, prims.lt, prims.le, prims.floor, prims.ceil, prims.trunc, prims.round, prims.fmod,
+    prims.amax, prims.amin, prims.argmax, prims.argmin, prims.sum_exp, prims.bitcast, prims.nextafter,
+}  # fmt: skip
+_QUICK = {
+    prim: Prim(f"quick_{prim.name}", prim.kind, prim.meta, prim.aten, "Good to about 22 bits.")
+    for prim in (prims.exp, prims.sigmoid, prims.div, prims.tanh, prims.erf)
+}
+
+
+def _is_discontinuous(node: Node) -> bool:
+    if node.prim is prims.convert_element_type:
+        return not node.dtype.is_floating_point or node.dtype.itemsize == 1
+    return node.prim in _DISCONTINUOUS
+
+
+def _contract(node: Node, old: Node, uses: Counter[Node]) -> Node:
+    def negated(a: Node | float) -> Node | float:
+        return Node(prims.neg, (a,), origin=node.origin) if isinstance(a, Node) else -a
+
+    for place in (0, 1):
+        product = old.args[place]
+        if isinstance(product, Node) and product.prim is prims.mul and uses[product] == 1:
+            if product.origin is not old.origin or old.origin is None or product.shape != old.shape:
+                continue
+            (a, b), c = node.args[place].args, node.args[1 - place]
+            if node.prim is prims.sub:
+                if type(c) is int and c == 0:  # its negation would lose the sign
+                    continue
+                a, c = (a, negated(c)) if place == 0 else (negated(a), c) if isinstance(a, Node) else (-float(a), c)
+            return Node(prims.fma, (a, b, c), node.spec, node.origin)
+    return node
+
+
+def settle(graph: Graph, like_eager: bool) -> Graph:
+    """With `like_eager`, every value is exact."""
+    exact: set[Node] = set(graph.nodes) if like_eager else set()
+    precise = {*graph.outputs, *(value for _, value in graph.updates)}  # needed to float32's full precision
+    uses = Counter([*precise, *(operand for node in graph.nodes for operand in node.operands)])
+    for node in reversed(graph.nodes):
+        opaque = node.prim.kind in (Kind.LIBRARY, Kind.GRAPH)
+        if not opaque and (node in exact or _is_discontinuous(node)):
+            exact.update(node.operands)
+        if opaque or (node in precise and node.dtype not in HALF):
+            precise.update(node.operands)
+
+    def rule(old: Node, node: Node) -> Node:
+        if node.prim is prims.demote and old in exact:
+            return Node(prims.convert_element_type, node.args, node.spec, node.origin)
+        if node.prim in (prims.add, prims.sub) and node.dtype in (torch.float32, torch.float64):
+            return _contract(node, old, uses)
+        if node.prim in _QUICK and node.dtype is torch.float32 and old not in exact and old not in precise:
+            return Node(_QUICK[node.prim], node.args, node.spec, node.origin)
+        return node
+
+    return replace(graph.rewrite(rule), settled=True)

@@ -1,0 +1,1 @@
+"""Maps a fused group onto blocks, threads and vectors."""

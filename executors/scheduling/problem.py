@@ -1,0 +1,99 @@
+"""The facts about a group that its schedule depends on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+from executors.fusion.spaces import Spaces, divide, extent
+from executors.fusion.stage import Access, Stage, assignments
+from executors.lowering.index import Axis
+from prims.graph import Node, Origin, ancestors
+
+
+@dataclass(frozen=True)
+class Problem:
+    stages: Sequence[Stage]
+    stored: Collection[Node]  # the results that leave the kernel
+    spaces: Spaces
+    batch: int
+    rows: int
+    width: int
+    vector: int  # the widest that divides the rows evenly
+    ragged_vector: int  # the widest, if a row's ends are peeled
+    read_bytes: int  # for each point, from tensors as large as the domain
+    small_bytes: int  # for each point, from smaller tensors that vary along the row
+    reductions: int
+    rereads: bool  # whether the row is needed again after a reduction
+    columns: int  # float32 words of column accumulators for each point
+    forms: frozenset[str]  # of its partial sums
+    prims: frozenset[str]
+    origins: tuple[Origin, ...]  # the torch calls that it computes
+    bytes_moved: int
+
+
+def _contiguous_run(lead: Access, inner: Sequence[Axis]) -> tuple[Axis, ...]:
+    count = 0
+    while count < len(inner) and lead.index.terms.get(inner[-1 - count]) == extent(inner[len(inner) - count :]):
+        count += 1
+    return tuple(inner[len(inner) - count :])
+
+
+def _vectors(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) -> tuple[int, int]:
+    lead, run = spaces.lead, _contiguous_run(spaces.lead, spaces.inner)
+    if not run or spaces.across:
+        return 1, 1
+    sizes = [access.buffer.dtype.itemsize for access in large] or [4]
+    widest = min(16 // min([size for size in sizes if size > 1] or sizes), 32 // max(sizes))
+    offsets = [factor for axis, factor in lead.index.terms.items() if axis not in run]
+    even = gcd(widest, extent(run))
+    if lead.buffer in misaligned or run != spaces.inner:
+        return even, even
+    return gcd(even, *offsets) if len(large) == 1 else even, widest
+
+
+def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Collection[Node]) -> Problem:
+    spaces = divide(stages)
+    produced = {stage.node: stage for stage in stages if stage.kind != "update"}
+    domain, inner = extent(spaces.batch + spaces.rows + spaces.inner), frozenset(spaces.inner)
+    reads = {
+        (read.buffer, read.index.replace(values)): read
+        for stage in stages
+        for read in stage.reads
+        if read.buffer not in produced
+        for values in assignments(read.index.axes)
+    }
+    writes = [s.write for s in stages if s.kind == "update" or (s.kind in ("value", "reduce") and s.node in stored)]
+    along = [read for read in reads.values() if not inner.isdisjoint(read.index.axes)]
+    large = [read for read in along if extent(read.index.axes) >= domain]
+    full = [stage for stage in stages if inner and stage.axes >= inner]
+    partials = [stage for stage in stages if stage.kind == "partial"]
+    small_results = {stage.node for stage in stages if stage.kind == "reduce" or stage not in full}
+    vector, ragged_vector = _vectors(spaces, large + [w for w in writes if w.index.axes >= inner], misaligned)
+    traffic: dict[Node, int] = {}
+    for read in reads.values():
+        traffic[read.buffer] = traffic.get(read.buffer, 0) + read.nbytes
+    leaves = {read.buffer for read in reads.values()}
+    computed = [n for n in ancestors(produced, leaves.__contains__) if n not in leaves and n.root is n]
+    return Problem(
+        stages=stages,
+        stored=stored,
+        spaces=spaces,
+        batch=extent(spaces.batch),
+        rows=extent(spaces.rows),
+        width=extent(spaces.inner),
+        vector=vector,
+        ragged_vector=ragged_vector,
+        read_bytes=sum(read.buffer.dtype.itemsize for read in large),
+        small_bytes=sum(read.buffer.dtype.itemsize for read in along if read not in large),
+        reductions=sum(stage.kind == "reduce" for stage in stages),
+        rereads=any(read.buffer in small_results for stage in full for read in stage.reads),
+        columns=sum(
+            len(list(assignments(stage.axes - stage.reduced))) * max(1, stage.node.dtype.itemsize // 4)
+            for stage in partials
+            if spaces.partial_form(stage) == "column"
+        ),
+        forms=frozenset(spaces.partial_form(stage) for stage in partials),
+        prims=frozenset(node.prim.name for node in computed),
+        origins=tuple(dict.fromkeys(node.origin for node in computed if node.origin)),
+        bytes_moved=sum(min(n, b.nbytes) for b, n in traffic.items() if n) + sum(write.nbytes for write in writes),
+    )
