@@ -70,7 +70,7 @@ def native_batch_norm(
         raise ValueError("running_mean and running_var must either both be None or neither be None")
     dims, saved = _dims(input), _saved_dtype(input, weight, bias, running_mean, running_var)
     x, on_cpu = widen(input), input.device.type == "cpu"
-    gain, shift = (None if a is None else _channels(a, x) for a in (weight, bias))
+    gain, shift, *_ = (None if a is None else _channels(a, x) for a in (weight, bias, running_mean, running_var))
     if training:
         mean, variance = _batch_statistics(x, running_mean, running_var, momentum)
     elif running_mean is None or running_var is None:
