@@ -8,3 +8,4 @@ from executors.program import Unsupported as Unsupported
 from nvprims.jitted import explain as explain
 from nvprims.jitted import jit as jit
 from nvprims.report import Report as Report
+from nvprims.user_cuda import elementwise as elementwise
