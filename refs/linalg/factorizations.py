@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 import prims
-from refs.core.eager import Concrete
 from refs.core.registry import library_call, ref
 from refs.core.value import Value
 from refs.library.calls import check_errors
+from refs.reductions.dims import is_differentiated
 
 aten = torch.ops.aten
 
@@ -23,8 +23,7 @@ def svd(A: Value, full_matrices: bool = True, *, driver: str | None = None) -> A
 @ref(out=True, method=False)
 def svdvals(A: Value, *, driver: str | None = None) -> Value:
     """The singular values, falling."""
-    # A gradient needs the vectors too, and a ref called on tensors runs above autograd.
-    vectors = isinstance(A, Concrete) and A.tensor.requires_grad and torch.is_grad_enabled()
+    vectors = is_differentiated(A)  # a gradient needs them
     return library_call(prims.factorize, aten._linalg_svd.default, A, False, vectors, driver=driver)[1]
 
 

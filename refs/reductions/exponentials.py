@@ -32,7 +32,7 @@ def _peak_and_total(x: Value, dims: Shape) -> tuple[Value, Value]:
 def _normalize(input: Value, dim: int, dtype: torch.dtype, log: bool = False, safe: bool = False) -> Value:
     dims = reduced_dims(input, dim)
     if 0 in input.shape:
-        return prims.full(input.shape, 0, dtype, input.device)
+        return prims.convert_element_type(input, dtype)
     require_float("log_softmax" if log else "softmax", input)
     x = widen(input)
     peak, total = _peak_and_total(x, dims)

@@ -11,7 +11,7 @@ from refs.core.promotion import demote, opmath, result_dtype, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import canonical_dim, with_format
 from refs.core.value import Value
-from refs.reductions.dims import Dims, extent, finish, reduce, reduced_dims, require_inexact, spread
+from refs.reductions.dims import Dims, extent, finish, reduce, reduced_dims, require_inexact, root, spread
 
 
 def power_sum(x: Value, order: float, dims: Shape) -> Value:
@@ -31,7 +31,7 @@ def p_norm(x: Value, order: float, dims: Shape) -> Value:
     if extent(x, dims) == 1:  # the power could overflow where the norm does not
         return reduce(prims.sum, prims.abs(x), dims)
     total = power_sum(x, order, dims)
-    return total if order == 1 else prims.sqrt(total) if order == 2 else total ** (1 / order)
+    return total if order == 1 else root(total, order)
 
 
 def _measure(

@@ -6,7 +6,7 @@ import prims
 from refs.core.promotion import widen
 from refs.core.registry import ref
 from refs.core.value import Value
-from refs.reductions.dims import Dims, extent, finish, reduce, reduced_dims, require_inexact
+from refs.reductions.dims import Dims, extent, finish, reduce, reduced_dims, require_inexact, root
 from refs.reductions.sums import mean
 
 
@@ -18,7 +18,7 @@ def corrected(variance: Value, count: int, correction: float) -> Value:
 
 
 def _spread(
-    input: Value, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None, root: bool
+    input: Value, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None, deviation: bool
 ) -> Value:
     if isinstance(dim, bool):  # the old form, `var(input, unbiased)`
         dim, unbiased = None, dim
@@ -26,14 +26,14 @@ def _spread(
         raise TypeError("give unbiased or correction, not both")
     if correction is None:
         correction = 1 if unbiased is None else int(unbiased)
-    require_inexact("std" if root else "var", input.dtype)
+    require_inexact("std" if deviation else "var", input.dtype)
     dims, wide = reduced_dims(input, dim), widen(input)
     if input.dtype.is_complex:
         variance = prims.add(reduce(prims.var, wide.real(), dims), reduce(prims.var, wide.imag(), dims))
     else:
         variance = reduce(prims.var, wide, dims)
     variance = corrected(variance, extent(input, dims), correction)
-    return finish(prims.sqrt(variance) if root else variance, input, dims, keepdim, input.dtype.to_real())
+    return finish(root(variance) if deviation else variance, input, dims, keepdim, input.dtype.to_real())
 
 
 @ref("var", out=True)

@@ -40,6 +40,12 @@ def test_safe_softmax_gives_zeros_for_a_masked_row(device):
     assert_agrees(lambda x: torch.ops.aten._safe_softmax(x, 1), torch.tensor(ROWS, device=device))
 
 
+@pytest.mark.parametrize("name", ["max", "min", "amax", "std", "norm"])
+def test_a_ref_called_directly_has_eagers_gradient_at_ties_and_zeros(name, device):
+    x = torch.tensor([[0, 0, 0], [1, 2, 2.0], [1, 1, 3]], device=device, requires_grad=True)
+    assert_agrees(lambda x: getattr(torch, name)(x, dim=1), x, ours=lambda x: getattr(refs, name)(x, dim=1))
+
+
 def test_half_precision_accumulates_in_float32(device):
     x = torch.full((30000,), 0.25, dtype=torch.bfloat16, device=device)
     assert refs.sum(x) == torch.tensor(7500, dtype=torch.bfloat16)
