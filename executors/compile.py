@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Collection
 
+import torch
+
 from executors import rounding
 from executors.aten import as_fallback, compile_aten
+from executors.autotune import tuner
 from executors.generated import compile_generated
 from executors.program import Options, Program, Unsupported
 from executors.runtime.emulator import emulator_target
@@ -39,7 +42,11 @@ def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = 
         raise Unsupported(f"the graph has {len(graph.nodes)} prims, and the limit is {MAX_NODES}; compile it in parts")
     target = _target(graph, options.executor)
     if target is not None:
-        return compile_generated(settle(graph, options), options, target, misaligned)
+        tunes = options.autotune is not None and options.executor != "emulator"
+        chooser = (
+            tuner(target, options.autotune or 0) if tunes and not torch.cuda.is_current_stream_capturing() else None
+        )
+        return compile_generated(settle(graph, options), options, target, misaligned, chooser)
     program = compile_aten(graph)
     computed = [node for node in graph.nodes if node.prim.kind not in (Kind.VIEW, Kind.GRAPH, Kind.LIBRARY)]
     reason = 'its tensors are not on a GPU (executor="emulator" runs kernels on the CPU)'

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -123,7 +123,16 @@ class _Planner:
             body = lower(problem, schedule, self.memory.__contains__, self.device)
             return Job(problem, schedule, write_kernel(problem, schedule, body, self.misaligned), body.slots)
 
-        return with_schedule(self.chooser(problem, with_schedule) if self.chooser else choose(problem, self.properties))
+        schedule = self.chooser(problem, with_schedule) if self.chooser else choose(problem, self.properties)
+        return with_schedule(replace(schedule, backwards=self.follows_a_sweep(group, problem)))
+
+    def follows_a_sweep(self, group: Group, problem: Problem) -> bool:
+        """Whether it reads again a tensor larger than the L2 cache, of which a split reduction has left the end there."""
+        if problem.reductions or problem.forms or problem.spaces.transposed:
+            return False
+        large = {r.buffer for s in group.stages for r in s.reads if 2 * r.nbytes > self.properties.l2_bytes}
+        sweeps = (job for other, job in self.jobs.items() if job.slots and other.bit & group.ancestry)
+        return any(read.buffer in large for job in sweeps for stage in job.problem.stages for read in stage.reads)
 
     def steps(self) -> list[Launch | Node | Update]:
         """Independent jobs with the same code become one launch, placed where the first of them is due."""

@@ -54,10 +54,10 @@ def struct_bytes(template: Template) -> int:
     return struct.calcsize("=" + "".join(field.format for field in parameters.fields)) + 8 * len(parameters.sizes) + 16
 
 
-def complete(name: str, schedule: Schedule, jobs: Sequence[Template]) -> Source:
+def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: bool = True) -> Source:
     """One kernel for templates of the same text. If there are several, each block finds which one it belongs to."""
     first = jobs[0]
-    varying = _HISTORY.varying(first.text, [job.parameters.sizes for job in jobs])
+    varying = (_HISTORY if remember else SizeHistory()).varying(first.text, [job.parameters.sizes for job in jobs])
     resolved = [job.parameters.resolve(job.text, varying) for job in jobs]
     body, fields = resolved[0]
     layout = "".join(field.format for field in fields)
@@ -66,7 +66,7 @@ def complete(name: str, schedule: Schedule, jobs: Sequence[Template]) -> Source:
     parameters = [field for _, own in resolved for field in own]
     blocks = sum(job.blocks for job in jobs)
     if len(jobs) == 1:
-        reverse = schedule.backwards and schedule.cluster == 1
+        reverse = schedule.backwards and "turn" not in body  # a loop over rows reverses them itself
         argument, opening = "Params p", f"  const unsigned block = {'gridDim.x - 1 - ' * reverse}blockIdx.x;"
     else:
         room = max(ceil_power(len(jobs)), 2)

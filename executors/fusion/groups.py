@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from executors.fusion.boundaries import MAX_OPERATIONS, MAX_READS
+from executors.fusion.prepare import PARTIAL
 from executors.fusion.spaces import Refusal, divide, extent
 from executors.fusion.stage import Access, Axes, Stage, analyse
 from executors.lowering.index import Axis, Index
@@ -90,9 +91,10 @@ class _Alignment:
 
     def match_rest(self) -> None:
         """Axes that no shared buffer relates can be paired in any way, if there are equally many points."""
-        rests = [sorted((a for a in self.own(side) if not a.unrolled), key=lambda a: a.key) for side in (0, 1)]
-        if rests[0] and extent(rests[0]) == extent(rests[1]):
-            self.match(*(Index({axis: extent(rest[i + 1 :]) for i, axis in enumerate(rest)}) for rest in rests))
+        for unrolled in ((False, True), (False,)):
+            rests = [sorted((a for a in self.own(side) if a.unrolled in unrolled), key=str) for side in (0, 1)]
+            if rests[0] and extent(rests[0]) == extent(rests[1]):
+                self.match(*(Index({axis: extent(rest[i + 1 :]) for i, axis in enumerate(rest)}) for rest in rests))
 
 
 def _check_dataflow(stages: list[Stage]) -> None:
@@ -156,9 +158,9 @@ class Fuser:
         return [group for group in self.groups if group.merged_into is None]
 
     def _candidates(self) -> list[tuple[Group, Group]]:
-        """Producers with their consumers, and neighbours among the readers of one large tensor."""
+        """Producers with their consumers, and neighbours among the readers of one large tensor or kernel's partials."""
         pairs: list[tuple[int, Group, Group]] = []
-        readers: dict[Node, list[Group]] = defaultdict(list)
+        readers: dict[object, list[Group]] = defaultdict(list)
         for group in self.live():
             if group.closed:
                 continue
@@ -167,8 +169,9 @@ class Fuser:
                 if buffer in self._producers:
                     pairs.append((2 * read.nbytes, self._producers[buffer], group))
                 if read.elements * 4 >= size:
-                    pairs += [(read.nbytes, other, group) for other in readers[buffer][-3:]]
-                    readers[buffer].append(group)
+                    shared = self._producers[buffer].current if buffer.prim is PARTIAL else buffer
+                    pairs += [(read.nbytes, other, group) for other in readers[shared][-3:]]
+                    readers[shared].append(group)
         return [(a, b) for _, a, b in sorted(pairs, key=lambda pair: -pair[0])]
 
     def merge_all(self) -> None:

@@ -13,6 +13,7 @@ import torch
 
 import prims
 from executors.cuda.expressions import cannot_generate
+from executors.fusion.one_hot import one_hot_sum
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
 from executors.runtime.target import Properties
@@ -180,6 +181,8 @@ class _Rewriter:
         if length == 0:
             identity = {"sum": 0, "prod": 1}.get(node.prim.name, float("nan"))
             return self.make(prims.full, node.shape, identity, node.dtype, self.device)
+        if (hot := one_hot_sum(node, self.make)) is not None:
+            return hot
         if length == 1 and not can_unroll(node):  # as a row it would have no axis to run along
             only = self.make(prims.amax, source, dims)
             self.result.unrolled.add(only)

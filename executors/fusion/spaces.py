@@ -108,7 +108,8 @@ def divide(stages: Sequence[Stage]) -> Spaces:
                 return _transposed(order, along, lead, read)
         small = [read for read in reads if order[-1] in read.index.axes and read.elements * 64 <= extent(axes)]
         rows = axes.difference(*(read.index.axes for read in small))
-        if sum(read.buffer.dtype.itemsize for read in small) > 4 and extent(rows) >= 64:
+        per_point = [sum(a.buffer.dtype.itemsize for a in set(reads) if (a in small) is kind) for kind in (True, False)]
+        if per_point[0] > max(4, 2 * per_point[1]) and extent(rows) >= 64:
             last_row = max(order.index(axis) for axis in rows)
             inner = frozenset(order[last_row + 1 :])
             if extent(inner) >= 32 and extent(inner) % 8 == 0:  # each thread then loads its columns' operands once

@@ -1,0 +1,43 @@
+"""A sum over a one-hot row is its hot element. The backward of a class loss has one, and this spares it a pass."""
+
+from collections.abc import Callable
+
+import torch
+
+import prims
+from prims.graph import Node
+
+_CASTS = (prims.convert_element_type, prims.demote)
+
+
+def _counts_along(node: Node, dim: int) -> bool:
+    """Whether its elements are their own index along `dim`."""
+    root = node.root
+    if root.prim is prims.convert_element_type and root.dtype is torch.int32 and root.numel < 2**31:
+        root = root.args[0]
+    along = all(stride == (d == dim) for d, stride in enumerate(node.spec.strides) if node.shape[d] > 1)
+    return root.prim is prims.iota and along and node.spec.offset == 0
+
+
+def one_hot_sum(node: Node, make: Callable[..., Node]) -> Node | None:
+    """`sum(where(iota == label, hot, 0))` without the sum, if `node` is that. Casts may come between."""
+    source, dims = node.args
+    casts = []
+    while source.prim in _CASTS:
+        casts.append(source)
+        source = source.args[0]
+    if node.prim is not prims.sum or len(dims) != 1 or source.prim is not prims.where:
+        return None
+    (test, hot, cold), (dim,) = source.args, dims
+    if isinstance(cold, Node) or cold != 0 or test.prim is not prims.eq or len(test.operands) != 2:
+        return None
+    counter, label = test.args if _counts_along(test.args[0], dim) else test.args[::-1]
+    constant = all(a.shape == source.shape and a.spec.strides[dim] == 0 for a in (hot, label))
+    if not (constant and _counts_along(counter, dim)):
+        return None
+    hot, label = (make(prims.view, make(prims.slice_in_dim, a, dim, 0, 1, 1), node.shape) for a in (hot, label))
+    for cast in reversed(casts):
+        hot = make(cast.prim, hot, cast.dtype)
+    inside = make(prims.bitwise_and, make(prims.le, 0, label), make(prims.lt, label, source.shape[dim]))
+    chosen = make(prims.where, inside, make(prims.add, hot, 0), 0)  # adding zero, as the sum does, makes -0.0 positive
+    return make(prims.clone, chosen, node.spec.strides)
