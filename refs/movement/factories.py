@@ -1,6 +1,7 @@
 """Tensors that hold one number. An empty tensor holds zeros, so that no result depends on stale memory."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ Format = torch.memory_format | None
 def filled(shape: Sequence[int], value: Operand, dtype: torch.dtype, device: torch.device) -> Value:
     """A contiguous tensor that holds a number, or the element of a 0-dim tensor."""
     if not isinstance(value, Value):
-        return prims.full(tuple(shape), fitted(value, dtype), dtype, device)
+        # Eager lets a lone narrow float on the CPU overflow.
+        lenient = dtype.is_floating_point and dtype.itemsize < 4 and device.type == "cpu" and prod(shape) == 1
+        return prims.full(tuple(shape), fitted(value, torch.float64 if lenient else dtype), dtype, device)
     if value.shape:
         raise RuntimeError(f"a fill value must be a number or a 0-dim tensor, but it has {value.ndim} dimensions")
     everywhere = broadcast(to_device(to_dtype(value, dtype), device), shape)
@@ -72,7 +75,7 @@ def empty(*size: Any, dtype: Dtype = None, device: Any = None, memory_format: Fo
     return result if memory_format is None else _laid_out(result, format_strides(result, memory_format))
 
 
-@ref("empty_strided.default")
+@ref("empty_strided.default", "empty_strided.out")
 @factory
 def empty_strided(size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = None, device: Any = None) -> Value:
     """A tensor with these strides, whose elements are not specified."""
@@ -84,7 +87,7 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = 
     return prims.as_strided(zeros(span(shape, strides), dtype=dtype, device=device), shape, strides, 0)
 
 
-@ref("empty_permuted.default")
+@ref("empty_permuted.default", "empty_permuted.out")
 @factory
 def empty_permuted(
     size: Sequence[int], physical_layout: Sequence[int], *, dtype: Dtype = None, device: Any = None
@@ -103,7 +106,7 @@ def _like(a: Value, value: Operand, dtype: Dtype, device: Any, memory_format: Fo
     return _laid_out(_new(a, a.shape, value, dtype, device), format_strides(a, memory_format))
 
 
-@ref("full_like.default")
+@ref("full_like.default", "full_like.out")
 @factory
 def full_like(
     input: Value, fill_value: Operand, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None
@@ -112,28 +115,28 @@ def full_like(
     return _like(input, fill_value, dtype, device, memory_format)
 
 
-@ref("zeros_like.default")
+@ref("zeros_like.default", "zeros_like.out")
 @factory
 def zeros_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
     """A tensor of zeros like `input`."""
     return _like(input, 0, dtype, device, memory_format)
 
 
-@ref("ones_like.default")
+@ref("ones_like.default", "ones_like.out")
 @factory
 def ones_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
     """A tensor of ones like `input`."""
     return _like(input, 1, dtype, device, memory_format)
 
 
-@ref("empty_like.default")
+@ref("empty_like.default", "empty_like.out")
 @factory
 def empty_like(input: Value, *, dtype: Dtype = None, device: Any = None, memory_format: Format = None) -> Value:
     """A tensor like `input`, whose elements are not specified."""
     return _like(input, 0, dtype, device, memory_format)
 
 
-@ref("new_full.default")
+@ref("new_full.default", "new_full.out")
 @factory
 def new_full(
     input: Value, size: Sequence[int], fill_value: Operand, *, dtype: Dtype = None, device: Any = None
@@ -142,28 +145,28 @@ def new_full(
     return _new(input, size, fill_value, dtype, device)
 
 
-@ref("new_zeros.default")
+@ref("new_zeros.default", "new_zeros.out")
 @factory
 def new_zeros(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
     """As `zeros`, by default with the dtype and device of `input`."""
     return _new(input, sizes(size), 0, dtype, device)
 
 
-@ref("new_ones.default")
+@ref("new_ones.default", "new_ones.out")
 @factory
 def new_ones(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
     """As `ones`, by default with the dtype and device of `input`."""
     return _new(input, sizes(size), 1, dtype, device)
 
 
-@ref("new_empty.default")
+@ref("new_empty.default", "new_empty.out")
 @factory
 def new_empty(input: Value, *size: Any, dtype: Dtype = None, device: Any = None) -> Value:
     """As `empty`, by default with the dtype and device of `input`."""
     return _new(input, sizes(size), 0, dtype, device)
 
 
-@ref("new_empty_strided.default")
+@ref("new_empty_strided.default", "new_empty_strided.out")
 @factory
 def new_empty_strided(
     input: Value, size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = None, device: Any = None

@@ -1,5 +1,8 @@
 """Reading at positions that a tensor gives. A position out of range is an error when the data is there to see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 import prims
@@ -10,6 +13,15 @@ from refs.core.value import Value
 from refs.movement.coordinates import coordinate, remap, wrapped
 from refs.movement.reshaping import at_least
 from refs.movement.views import reshape
+
+
+@contextmanager
+def bounds_as_runtime_error(name: str) -> Iterator[None]:
+    """A prim that runs at once reports a position out of range as `IndexError`. Some operators do not."""
+    try:
+        yield
+    except IndexError as error:
+        raise RuntimeError(f"{name}(): an index is out of bounds") from error
 
 
 def long_index(name: str, index: Value, a: Value, narrow_ok: bool = True) -> Value:
@@ -42,7 +54,8 @@ def gather(input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -
     if 0 in index.shape:
         return prims.full(index.shape, 0, input.dtype, input.device)
     a, positions = at_least(input, 1), at_least(long_index("gather", index, input), 1)
-    result = prims.gather(a, indices_along("gather", a, dim, positions))
+    with bounds_as_runtime_error("gather"):
+        result = prims.gather(a, indices_along("gather", a, dim, positions))
     return result if index.shape else prims.view(result, ())
 
 

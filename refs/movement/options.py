@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from refs.core.eager import Concrete
 from refs.core.mutation import store_out
 from refs.core.value import NoRef, Number, Value
+from refs.pointwise.operands import check_representable
 
 _KEYWORDS = {"layout": None, "pin_memory": False, "requires_grad": False}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
@@ -64,17 +64,7 @@ def factory(function: Callable[..., Value]) -> Callable[..., Value]:
 
 def fitted(value: Number, dtype: torch.dtype) -> Number:
     """A number as an element of this dtype holds it. As in eager, one that would overflow is an error."""
+    check_representable(value, dtype)
     if dtype is torch.bool:
         return bool(value)
-    if dtype.is_complex:
-        return value
-    real = value.real
-    if dtype.is_floating_point:
-        fits = not math.isfinite(real) or abs(real) <= torch.finfo(dtype).max
-    else:
-        limits = torch.iinfo(dtype)
-        wraps = limits.min == 0 and isinstance(value, int)  # eager lets -1 stand for the largest unsigned value
-        fits = (-limits.max if wraps else limits.min) <= real <= limits.max
-    if not fits or value.imag:
-        raise RuntimeError(f"value {value} cannot be converted to type {dtype} without overflow")
-    return real if dtype.is_floating_point else int(real)
+    return value if dtype.is_complex else value.real if dtype.is_floating_point else int(value.real)

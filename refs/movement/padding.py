@@ -84,12 +84,8 @@ def _sources(source: Callable[[Value, int], Value], rank: int, a: Value, pad: Se
     return sources
 
 
-def _formatted(result: Value, like: Value, rank: int) -> Value:
-    return in_cpu_format(result, like) if like.ndim == rank + 2 else with_format(result)
-
-
 def _pad(source: Callable[[Value, int], Value], rank: int, a: Value, pad: Sequence[int]) -> Value:
-    return _formatted(remap(a, _sources(source, rank, a, pad)), a, rank)
+    return in_cpu_format(remap(a, _sources(source, rank, a, pad)), a)
 
 
 def pad_by_mode(a: Value, pad: Sequence[int], mode: str) -> Value:
@@ -121,11 +117,11 @@ def _pad_backward(source: Callable[[Value, int], Value], rank: int, grad: Value,
     if grad.shape != expected:
         raise RuntimeError(f"grad_output has shape {list(grad.shape)}, but the padded input has {list(expected)}")
     if source is not _reflected or min(pad) < 0 or not sources:
-        return _formatted(unmap(grad, sources, a.shape), a, rank)
+        return in_cpu_format(unmap(grad, sources, a.shape), a)
     total = widen(grad)
     for dim, widths in widths_by_dim(a, pad).items():
         total = _fold_reflection(total, dim, *widths)
-    return _formatted(demote(total, grad.dtype), a, rank)
+    return in_cpu_format(demote(total, grad.dtype), a)
 
 
 for _rank in (1, 2, 3):

@@ -47,6 +47,10 @@ def arange(
     whole = all(isinstance(a, int) for a in (first, last, stride))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
     _check_range(first, last, stride, dtype)
+    if dtype is torch.int64 and not whole:  # only for this dtype does eager truncate before it counts
+        first, last, stride, whole = int(first), int(last), int(stride), True
+        if stride == 0:
+            raise ValueError("step must be nonzero")
     count = -((first - last) // stride) if whole else (last - first) / stride
     if not count < 2**63:
         raise RuntimeError("invalid size, possible overflow?")

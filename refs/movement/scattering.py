@@ -13,7 +13,7 @@ from refs.core.value import NoRef, Number, Operand, Value
 from refs.movement.coordinates import along, coordinate, wrapped
 from refs.movement.copies import contiguous_copy
 from refs.movement.factories import filled
-from refs.movement.gathering import flat_index, indices_along, long_index
+from refs.movement.gathering import bounds_as_runtime_error, flat_index, indices_along, long_index
 from refs.movement.reshaping import at_least
 from refs.movement.views import reshape
 
@@ -84,7 +84,8 @@ def _scatter(input: Value, dim: int, index: Value, src: Operand, reduce: str, in
             source = source if source.shape[d] == n else prims.slice_in_dim(source, d, 0, n, 1)
     else:
         source = filled(index.shape, src, a.dtype, a.device)
-    return _shaped_like(_reduced(a, indices, source, reduce, include_self), input)
+    with bounds_as_runtime_error("scatter"):
+        return _shaped_like(_reduced(a, indices, source, reduce, include_self), input)
 
 
 @ref("scatter", out=True)
@@ -217,7 +218,8 @@ def masked_scatter(input: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:
         raise NoRef("whether an empty source is enough depends on the mask's data")
     selected = reshape(broadcast(mask, shape), -1)
-    values = prims.gather(reshape(source, -1), (prims.where(selected, ranks(selected), 0),))
+    with bounds_as_runtime_error("masked_scatter"):
+        values = prims.gather(reshape(source, -1), (prims.where(selected, ranks(selected), 0),))
     return with_format(prims.where(broadcast(mask, shape), prims.view(values, shape), broadcast(input, shape)))
 
 

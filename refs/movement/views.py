@@ -194,7 +194,20 @@ def squeeze(input: Value, dim: int | Sequence[int] | None = None) -> Value:
 def unsqueeze(input: Value, dim: int) -> Value:
     """A view with a new dim of size 1."""
     dim = canonical_dim(dim, input.ndim + 1)
-    return prims.view(input, (*input.shape[:dim], 1, *input.shape[dim:]))
+    shape = (*input.shape[:dim], 1, *input.shape[dim:])
+    if len(shape) not in (4, 5) or 0 in shape:
+        return prims.view(input, shape)
+    stride = input.shape[dim] * input.strides[dim] if dim < input.ndim else 1
+    return _image_view(input, shape, (*input.strides[:dim], stride, *input.strides[dim:]))
+
+
+def _image_view(a: Value, shape: Shape, strides: Shape) -> Value:
+    """Adds dims of size 1, keeping their place in the order of `strides`: it decides what counts as channels-last."""
+    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+    if order == sorted(order) or view_strides(a.shape, a.strides, shape) == strides:
+        return prims.view(a, shape)
+    ordered = prims.transpose(prims.view(a, shape), tuple(order))
+    return prims.transpose(prims.view(ordered, ordered.shape), tuple([order.index(dim) for dim in range(len(shape))]))
 
 
 def diagonal_dims(ndim: int, dim1: int, dim2: int) -> tuple[int, int]:

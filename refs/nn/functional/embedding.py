@@ -12,7 +12,7 @@ from refs.core.shapes import with_format
 from refs.core.value import NoRef, Value, context
 from refs.movement.coordinates import coordinate, scatter_sum, wrapped
 from refs.movement.copies import contiguous_copy
-from refs.movement.gathering import long_index
+from refs.movement.gathering import bounds_as_runtime_error, long_index
 from refs.movement.scattering import combined
 from refs.movement.views import reshape
 
@@ -103,5 +103,6 @@ def one_hot(input: Value, num_classes: int = -1) -> Value:
         num_classes = int(context().item(prims.amax(reshape(input, -1), (0,)))) + 1  # type: ignore[arg-type]
     if num_classes < 1:
         raise RuntimeError(f"one_hot needs a positive number of classes, but has {num_classes}")
-    checked = prims.gather(prims.iota(num_classes, input.device), (input,))  # a class out of range is an error
+    with bounds_as_runtime_error("one_hot"):
+        checked = prims.gather(prims.iota(num_classes, input.device), (input,))
     return with_format(to_dtype(prims.eq(*row_indices(checked, num_classes)), torch.int64))

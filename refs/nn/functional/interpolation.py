@@ -48,6 +48,8 @@ def _axes(rank: int, shape: Shape, size: Sequence[int], align_corners: bool, fac
             scale = (shape[dim] - 1) / (target - 1) if target > 1 else 0.0
         else:
             scale = 1 / factor if factor and factor > 0 else shape[dim] / target
+        if target == shape[dim] > 1 and scale != 1:
+            raise NoRef("eager's kernels differ on whether a scale factor counts when the size stays")
         axes.append(_Axis(dim, shape[dim], target, scale, align_corners))
     return axes
 
@@ -72,9 +74,9 @@ def _whole_ratio(axis: _Axis, exact: bool) -> int | None:
 
 def _nearest_sources(axes: Sequence[_Axis], exact: bool, device: torch.device) -> dict[int, Value]:
     sources: dict[int, Value] = {}
-    if all(axis.length == axis.target for axis in axes) and device.type != "cpu":
-        return sources
-    for axis in axes:
+    for axis in _changing(axes):
+        if device.type == "cpu" and not exact and axis.target == 2 * axis.length and axis.scale != 0.5:
+            raise NoRef("eager's kernels differ on whether a scale factor counts when the size doubles")
         position = prims.iota(axis.target, device)
         if ratio := _whole_ratio(axis, exact):
             sources[axis.dim] = prims.div(position, ratio)
@@ -99,8 +101,10 @@ def _nearest_backward(exact: bool, rank: int, grad: Value, size: Sequence[int], 
     ratios = [_whole_ratio(axis, exact) for axis in axes]
     windows = [Window(axis.dim, axis.target, axis.length, r, r) for axis, r in zip(axes, ratios) if r]
     if len(windows) == rank:
-        return _formatted(demote(window_sum(widen(grad), windows), grad.dtype), grad)
-    return _formatted(unmap(grad, _nearest_sources(axes, exact, grad.device), shape), grad)
+        result = demote(window_sum(widen(grad), windows), grad.dtype)
+    else:
+        result = unmap(grad, _nearest_sources(axes, exact, grad.device), shape)
+    return with_format(result) if rank == 3 else _formatted(result, grad)
 
 
 Taps = list[tuple[Value, Value]]  # vectors: for each position of the result, a source position and its weight
@@ -163,12 +167,8 @@ def _antialiased_taps(
     return clamped(prims.minimum(source, stop - 1), 0, axis.length - 1), weights / prims.where(total == 0, 1, total)
 
 
-def _changing(axes: Sequence[_Axis], taps: Callable, device: torch.device) -> list[_Axis]:
-    """The dims that are not simply copied. Where a size stays, eager may disregard the scale factor."""
-    if device.type != "cpu" and all(axis.length == axis.target for axis in axes):
-        return []
-    copies = device.type == "cpu" and taps is not _cubic_taps
-    return [axis for axis in axes if axis.length != axis.target or not (copies or axis.scale == 1)]
+def _changing(axes: Sequence[_Axis]) -> list[_Axis]:
+    return [axis for axis in axes if axis.length != axis.target]
 
 
 def _check_float(a: Value) -> None:
@@ -179,7 +179,7 @@ def _check_float(a: Value) -> None:
 
 
 def _weighted(taps: Callable[..., Taps], rank: int, a: Value, size: Sequence[int], align: bool, *factors: Any) -> Value:
-    axes = _changing(_axes(rank, a.shape, size, align, factors), taps, a.device)
+    axes = _changing(_axes(rank, a.shape, size, align, factors))
     _check_float(a)
     by_dim = [(axis.dim, taps(axis, opmath(a.dtype), a.device)) for axis in axes]
 
@@ -202,7 +202,7 @@ def _tap_indices(shape: Shape, dim: int, sources: Value, weights: Value) -> tupl
 
 
 def _antialiased(taps: Callable, rank: int, a: Value, size: Sequence[int], align: bool, *factors: Any) -> Value:
-    axes = _changing(_axes(rank, a.shape, size, align, factors), taps, a.device)
+    axes = _changing(_axes(rank, a.shape, size, align, factors))
     _check_float(a)
     result = widen(a)
     for axis in reversed(axes):
@@ -215,13 +215,14 @@ def _backward(taps: Callable, rank: int, grad: Value, size: Any, shape: Shape, a
     axes = _axes(rank, tuple(shape), size, align, factors)
     check_gradient(grad, _resized(tuple(shape), axes))
     result = contiguous_copy(widen(grad))
-    for axis in _changing(axes, taps, grad.device):
+    for axis in _changing(axes):
         found = taps(axis, result.dtype, grad.device)
         matrices = [stack(vectors, 1) for vectors in zip(*found)] if isinstance(found, list) else found
         indices, weights = _tap_indices(result.shape, axis.dim, *matrices)
         shares = prims.mul(prims.broadcast_in_dim(result, weights.shape, tuple(range(grad.ndim))), weights)
         result = scatter_sum(resized(result.shape, {axis.dim: axis.length}), indices, shares)
-    return _formatted(demote(result, grad.dtype), grad)
+    result = demote(result, grad.dtype)
+    return with_format(result) if taps is _cubic_taps else _formatted(result, grad)
 
 
 _OPERATORS: dict[str, Callable[..., Value]] = {}

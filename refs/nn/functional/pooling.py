@@ -15,7 +15,7 @@ from refs.core.shapes import suggested_format, with_format
 from refs.core.value import Value
 from refs.movement.coordinates import affine, coordinate, scatter_sum
 from refs.movement.scattering import combined, extreme
-from refs.movement.views import reshape
+from refs.movement.views import reshape, squeeze, unsqueeze
 from refs.movement.windows import UNROLLED, Window, covering, folded, per_window, resized, taps, unfolded, window_sum
 
 Ints = int | Sequence[int]
@@ -41,7 +41,9 @@ def check_images(a: Value, rank: int) -> None:
 
 
 def in_format_of(result: Value, like: Value, rank: int) -> Value:
-    """A batch of images keeps channels-last."""
+    """A batch of images keeps channels-last. A batch of sequences is one of images of height 1."""
+    if rank == 1 and like.ndim == 3:
+        return squeeze(in_format_of(unsqueeze(result, 2), unsqueeze(like, 2), 2), 2)
     return with_format(result, suggested_format(like) if like.ndim == rank + 2 else torch.contiguous_format)
 
 
