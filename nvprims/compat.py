@@ -77,7 +77,7 @@ def _trace(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[dict[Node, tor
     function, name = lookup(op), op.overloadpacket.__name__
     if function is None or op._schema.is_mutable or "empty" in name or "lift" in name:
         return None
-    if any(type(n) is not int for a in find_tensors((args, list(kwargs.values())), []) for n in a.shape):
+    if any(type(n) is not int for a in find_tensors((*args, *kwargs.values()), []) for n in a.shape):
         return None  # symbolic sizes, which a ref would fix to their present values
     tracer = Tracer()
     ends: list[Node] = []

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from refs.core.eager import EAGER
 from refs.core.registry import Ref, lookup
-from refs.core.torch_hooks import TorchDispatchMode, decompose, honour_lazy_bits, is_composite
+from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits, is_composite
 from refs.core.value import NoRef
 
 
@@ -24,7 +24,7 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):  # autograd's `detach` names the plain type too
+        if has_subclass(types):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if torch.Tag.inplace_view in op.tags:  # only the tensor's own shape changes, so nothing is computed
             return op(*args, **kwargs)

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import prims
 from executors.program import Fallback
@@ -41,6 +42,7 @@ class Call:
     arguments: Any = None  # (args, kwargs) with an `Operand` for each tensor and each variable float
     floats: int = 0
     operands: Sequence[Spec] = ()
+    layouts: Sequence[str] = ()  # the same as texts, which keep their hashes
     written: Sequence[int] = ()  # positions in `operands`
     results: Sequence[Spec] = ()  # the fresh tensors
     allocators: Sequence[Callable[[], torch.Tensor]] = ()
@@ -59,7 +61,7 @@ def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] 
         kind = type(a)
         if kind in _PLAIN:
             key.append(a)
-        elif isinstance(a, torch.Tensor):
+        elif kind is Tensor or isinstance(a, Tensor):
             tensors.append(a)
             key += (a.shape, a.stride(), a.dtype, a.device, a.is_neg() or is_zero_tensor(a))
         elif kind is float:
@@ -81,10 +83,12 @@ def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] 
 
 def find_tensors(args: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     for a in args:
-        if isinstance(a, torch.Tensor):
+        kind = type(a)
+        if kind is list or kind is tuple:
+            if a and type(a[0]) is not int:
+                find_tensors(a, tensors)
+        elif kind not in _PLAIN and isinstance(a, Tensor):
             tensors.append(a)
-        elif type(a) is list or type(a) is tuple:
-            find_tensors(a, tensors)
     return tensors
 
 
@@ -171,6 +175,7 @@ def _trace(tracer: Probe, call: Call, arguments: Any, tensors: list[torch.Tensor
     call.pack = _packer(call.returns)
     call.floats, call.seeds, call.prim_names = len(floats), tracer.draws, frozenset(tracer.prim_names)
     call.operands = [a.spec._replace(offset=0) for a in operands]
+    call.layouts = [repr(spec) for spec in call.operands]
     call.written = [i for i, a in enumerate(operands) if a.storage in tracer.targets]
     call.results = [leaf.spec._replace(offset=0) for leaf in fresh]
     call.allocators = [allocator(spec) for spec in call.results]

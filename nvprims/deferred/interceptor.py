@@ -52,8 +52,11 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), describe_operator(op))
+        observed = hooks.count_modes()
+        if operator.role is _METADATA and not (observed or types or kwargs):
+            return operator.run(*args)
         kwargs = kwargs or {}
-        if hooks.count_modes() and not self.paused:
+        if observed and not self.paused:
             if hooks.is_tracing_graph():
                 self.queue.flush()
                 return self.under_tracing(op, args, kwargs)
@@ -63,7 +66,10 @@ class Interceptor(TorchDispatchMode):
         if types and has_subclass(types):
             self.queue.flush()
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
-        if operator.role is _METADATA or self.paused:
+        if operator.role is _METADATA:
+            return operator.run(*args, **kwargs)
+        if self.paused:
+            honour_lazy_bits()
             return operator.run(*args, **kwargs)
         if operator.unversioned:
             hooks.bump_versions(args[0])

@@ -6,6 +6,7 @@ from enum import Enum, auto
 import torch
 
 from executors.program import Fallback
+from nvprims.deferred.torch_hooks import quickest_call
 from prims.library import LIBRARY_PRIMS
 from refs.core.torch_hooks import OpOverload, is_composite
 
@@ -35,7 +36,7 @@ class Operator:
 
     def __init__(self, op: OpOverload) -> None:
         name, schema, aten = op.overloadpacket.__name__, op._schema, op.namespace == "aten"
-        self.op, self.run, self.composite = op, op._op, is_composite(op)
+        self.op, self.run, self.composite = op, quickest_call(op), is_composite(op)
         is_view = op.is_view and not self.composite
         if op.namespace in ("prim", "profiler") or (op.namespace in ("aten", "nvprims") and is_view):
             self.role = Role.METADATA

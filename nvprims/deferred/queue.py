@@ -6,7 +6,7 @@ and no kernel writes it. Memory is followed by storage, so views need no record.
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import ref as weak
 
@@ -24,20 +24,23 @@ from prims.prim import Spec
 MAX_CALLS = 512
 MAX_HELD_BYTES = 256 << 20  # of inputs that eager might have freed; a queue of larger calls may hold four calls' worth
 
+_is_resizable = torch.UntypedStorage.resizable
 PLANS = BoundedCache(2048)
 _BLANKS: dict[tuple, Callable[[], torch.Tensor]] = {}  # makers of tensors without elements, by dtype and device
 
 
 class Buffer:
-    """A storage that the queue uses. It is result `number`, or if that is None it holds inputs."""
+    """A storage that the queue uses.
 
-    __slots__ = ("storage", "dtype", "number", "dirty", "views", "first")
+    If it holds inputs, `views` has the position of each by its layout and offset, and `number` is that of the first.
+    If not, it is result `number`. It is `dirty` while its memory lacks what the caller believes it has.
+    """
 
-    def __init__(self, storage: torch.UntypedStorage, dtype: torch.dtype, number: int | None) -> None:
+    __slots__ = ("storage", "dtype", "number", "views", "dirty")
+
+    def __init__(self, storage: Any, dtype: torch.dtype, number: int, views: dict[tuple[str, int], int] | None) -> None:
         self.storage, self.dtype, self.number = weak(storage), dtype, number
-        self.dirty = number is not None  # whether its memory does not yet have what the caller believes it has
-        self.views: dict[tuple[Spec, int], int] = {}  # the position in the queue's inputs of each spec and offset
-        self.first = -1  # the first of those
+        self.views, self.dirty = views, views is None
 
 
 class Queue:
@@ -58,10 +61,6 @@ class Queue:
         self.placement: list[int] = []  # which inputs share storage, and their addresses modulo 16
         self.results: list[tuple[Any, Spec]] = []
         self.calls = self.held = self.largest = 0
-
-    def find(self, storage: torch.UntypedStorage) -> Buffer | None:
-        buffer = self.buffers.get(id(storage))
-        return buffer if buffer is not None and buffer.storage() is storage else None
 
     def blocks(self, tensors: list[torch.Tensor], writes: bool) -> bool:
         """Whether the queue must run before these tensors are read, or if `writes` also changed."""
@@ -85,16 +84,6 @@ class Queue:
 
     def add(self, call: Call, tensors: list[torch.Tensor], floats: list[float] | None) -> Any:
         """Queues a call, and returns what its operator would."""
-        storages = [storage_of(tensor) for tensor in tensors]
-        lent = not all([storage.resizable() for storage in storages])
-        found = [self.find(storage) for storage in storages]
-        if self.record and (
-            lent
-            or call.device != self.device
-            or any([buffer and buffer.dtype is not spec.dtype for buffer, spec in zip(found, call.operands)])
-        ):
-            self.flush()
-            found = [None] * len(tensors)
         try:
             fresh = [allocate() for allocate in call.allocators]
         except torch.OutOfMemoryError:
@@ -102,38 +91,39 @@ class Queue:
                 raise
             self.flush()  # which lets go of the inputs
             return self.add(call, tensors, floats)
+        storages = list(map(storage_of, tensors))
+        lent = not all(map(_is_resizable, storages))
+        if self.record and (lent or call.device != self.device or self._retypes(storages, call.operands)):
+            self.flush()
         if not self.record:
             self.device = device = call.device
             self.stream = current_stream(device.index) if device.type == "cuda" else None
 
-        buffers, inputs = self.buffers, self.inputs
+        buffers, inputs, results = self.buffers, self.inputs, self.results
         entry: list[Any] = [call]
-        for i, buffer in enumerate(found):
-            tensor = tensors[i]
-            if buffer is not None and buffer.number is not None:
+        for tensor, storage, layout in zip(tensors, storages, call.layouts):
+            buffer = buffers.get(id(storage))
+            if buffer is None or buffer.storage() is not storage:
+                buffer = buffers[id(storage)] = Buffer(storage, tensor.dtype, len(inputs), {})
+                self.held += min(storage.nbytes(), tensor.nbytes)
+            if buffer.views is None:
                 entry.append((buffer.number, tensor.storage_offset()))
                 continue
-            if buffer is None:
-                storage = storages[i]
-                buffer = found[i] = self.find(storage) or Buffer(storage, tensor.dtype, None)
-                if buffer.first < 0:
-                    buffers[id(storage)], buffer.first = buffer, len(inputs)
-                    self.held += min(storage.nbytes(), tensor.nbytes)
-            position = buffer.views.setdefault((call.operands[i], tensor.storage_offset()), len(inputs))
+            position = buffer.views.setdefault((layout, tensor.storage_offset()), len(inputs))
             if position == len(inputs):
                 inputs.append(alias_of(tensor))  # the caller may reshape its tensor, and autograd counts its owners
-                self.placement.append(buffer.first * 16 + address_of(tensor) % 16)
+                self.placement.append(buffer.number * 16 + address_of(tensor) % 16)
             entry.append(position)
         for i in call.written:
-            found[i].dirty = True  # type: ignore[union-attr]
+            buffers[id(storages[i])].dirty = True
         if floats or call.seeds:
             scalars = [*map(host_scalar, floats or ()), *[prims.seed.aten(*draw) for draw in call.seeds]]
             entry += range(len(inputs), len(inputs) + len(scalars))
             inputs += scalars
         for tensor, spec in zip(fresh, call.results):
             storage = storage_of(tensor)
-            buffer = buffers[id(storage)] = Buffer(storage, spec.dtype, len(self.results))
-            self.results.append((buffer.storage, spec))
+            buffer = buffers[id(storage)] = Buffer(storage, spec.dtype, len(results), None)
+            results.append((buffer.storage, spec))
         self.record += entry
         self.calls += 1
         self.task = hooks.backward_task()
@@ -142,6 +132,13 @@ class Queue:
         if lent or self.calls >= MAX_CALLS or (self.held > MAX_HELD_BYTES and self.held > 4 * self.largest):
             self.flush()
         return call.pack(fresh + tensors)
+
+    def _retypes(self, storages: list[torch.UntypedStorage], specs: Sequence[Spec]) -> bool:
+        """Whether memory that the queue uses is now seen as another dtype, which no graph can express."""
+        for buffer, spec in zip(map(self.buffers.get, map(id, storages)), specs):
+            if buffer is not None and buffer.dtype is not spec.dtype and buffer.storage() is not None:
+                return True
+        return False
 
     def flush(self) -> None:
         """Launches all that is queued. Whatever then runs on the current stream sees the results."""

@@ -48,6 +48,17 @@ SYNCHRONISERS = [
 ]
 
 
+# Half of a model's calls are these views, and a method parses its arguments in a third of the time.
+_METHODS = {
+    f"aten.{name}": getattr(_C.TensorBase, name.partition(".")[0])
+    for name in ("detach.default", "view.default", "t.default", "transpose.int", "unsqueeze.default", "permute.default")
+}
+
+
+def quickest_call(op: Any) -> Callable[..., Any]:
+    return _METHODS.get(str(op), op._op)
+
+
 def is_tracing_graph() -> bool:
     """Whether `make_fx` is recording."""
     return _C._get_dispatch_mode(_MODE_KEYS.PROXY) is not None

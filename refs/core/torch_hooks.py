@@ -46,6 +46,7 @@ def overload_of_custom_op(definition: Any) -> OpOverload:
 
 no_function_handler = torch._C._disabled_torch_function_impl
 under_transform = torch._C._are_functorch_transforms_active
+without_autocast = torch._C._DisableAutocast
 without_dispatch = torch._C._DisableTorchDispatch
 
 
@@ -72,6 +73,7 @@ def backward_call_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+@functools.lru_cache(64)
 def has_subclass(types: tuple[type, ...]) -> bool:
     """Whether a dispatch mode was told of a type that dispatches by itself. For `detach` it is told of any type."""
     return any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types)  # type: ignore[attr-defined]
