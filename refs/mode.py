@@ -76,6 +76,6 @@ class TorchRefsMode(TorchFunctionMode):
                     return EAGER.call(function, args, kwargs)
             except NoRef as refusal:
                 reason = f": {refusal}"
-        if self.strict:
+        if self.strict and op.namespace != "profiler":  # its markers, as round an optimizer step, compute nothing
             raise RuntimeError(f"no _refs support for {resolve_name(caller) or caller} ({op}){reason}")
         return op(*args, **kwargs)
