@@ -179,7 +179,7 @@ _SIMPLE_POWERS: dict[Any, Any] = {
 
 
 @elementwise("input", "exponent")
-def _simple_power(input: Value, exponent: Any) -> Value:
+def _simple_power(input: Operand, exponent: Any) -> Value:
     return _SIMPLE_POWERS[exponent](input)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -41,14 +42,7 @@ def copysign(input: Value, other: Value) -> Value:
 @binary(Promotion.EXACT)
 def nextafter(input: Value, other: Value) -> Value:
     """The dtype's next value after `input` in the direction of `other`."""
-    if input.dtype not in (torch.float16, torch.bfloat16):
-        return prims.nextafter(input, other)
-    # A kernel holds halves as float32, whose steps are finer. So step on the bits, which order the magnitudes.
-    bits, target = prims.bitcast(input, torch.int16), prims.bitcast(other, torch.int16)
-    a, b = prims.bitcast(bits, input.dtype), prims.bitcast(target, input.dtype)
-    stepped = prims.where((a < b) == (a > 0), bits + 1, bits - 1)
-    stepped = prims.where(a == 0, (target & -(2**15)) | 1, stepped)
-    return prims.where((a != a) | (b != b), a + b, prims.where(a == b, b, prims.bitcast(stepped, input.dtype)))
+    return prims.nextafter(input, other)
 
 
 def _log_of_sum(a: Value, b: Value, exp: Callable[[Value], Value], per_nat: float) -> Value:
@@ -147,7 +141,7 @@ def frexp(input: Value) -> torch.return_types.frexp:
     exponent = to_dtype((bits & field) >> width, torch.int32) - (bias - 1)
     exponent = prims.where(subnormal, exponent - width, exponent)
     regular = x.isfinite() & (x != 0)
-    results = demote(prims.where(regular, mantissa, x), input.dtype), prims.where(regular, exponent, 0)
+    results: Any = demote(prims.where(regular, mantissa, x), input.dtype), prims.where(regular, exponent, 0)
     return torch.return_types.frexp(results)
 
 

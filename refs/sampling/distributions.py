@@ -7,6 +7,7 @@ import torch
 
 import prims
 from prims.elementwise import category
+from refs.core.eager import Concrete
 from refs.core.promotion import opmath, to_dtype
 from refs.core.registry import implements, in_place, library_call, ref
 from refs.core.shapes import broadcast, broadcast_shape, format_strides, with_format, with_strides
@@ -28,6 +29,14 @@ aten = torch.ops.aten
 def _check(holds: bool, message: str) -> None:
     if not holds:
         raise RuntimeError(message)
+
+
+def _checked(parameter: Value, valid: Value, message: str) -> Value:
+    """A distribution's parameter, which must be valid everywhere. A kernel fails as for an index out of range."""
+    if isinstance(valid, Concrete):
+        _check(valid.device.type == "meta" or bool(valid.all().item()), message)
+        return parameter
+    return parameter.unsqueeze(0).gather(0, to_dtype(~valid, torch.int64).unsqueeze(0)).squeeze(0)
 
 
 def _stored(result: Value, like: Value) -> Value:
@@ -71,8 +80,10 @@ def normal_(input: Value, mean: float = 0, std: float = 1, *, generator: Any = N
 def normal_of_tensors(mean: Operand, std: Operand, generator: Any) -> Value:
     """Normal numbers whose mean or standard deviation is a tensor."""
     tensors = [a for a in (mean, std) if isinstance(a, Value)]
-    require("normal", "f", *tensors[1:] if isinstance(mean, Value) else tensors)
-    if not isinstance(std, Value):
+    require("normal", "f", std if isinstance(std, Value) else 0.0)
+    if isinstance(std, Value):
+        std = _checked(std, std >= 0, "normal expects all elements of std >= 0.0")
+    else:
         _check(std.real >= 0, f"normal expects std >= 0.0, but found std {std}")
     first = tensors[0]
     like = prims.full(broadcast_shape(*[a.shape for a in tensors]), 0, first.dtype, first.device)
@@ -120,6 +131,7 @@ def _trials(input: Value, p: Operand, generator: Any) -> Value:
     require("bernoulli", "bif", input)
     if isinstance(p, Value):
         require("bernoulli", "f", p)
+        p = _checked(p, (p >= 0) & (p <= 1), "bernoulli expects all elements of p to be in [0, 1]")
         chance = broadcast(to_dtype(p, opmath(p.dtype)).to(input.device), input.shape)
         return _stored(prims.lt(uniform_like(input, chance.dtype), chance), input)
     _check(0 <= p.real <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")

@@ -42,7 +42,7 @@ def randint(
     device: Device = None,
 ) -> Value:
     """`randint(low=0, high, size)`: whole numbers in [low, high)."""
-    given = [*args, *[a for a in (high, size) if a is not None]]
+    given: list[Any] = [*args, *[a for a in (high, size) if a is not None]]
     if len(given) not in (2, 3):
         raise TypeError(f"randint() takes an optional low, a high and a size, but got {given}")
     low, stop, shape = (low, *given)[-3:]

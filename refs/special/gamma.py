@@ -44,9 +44,9 @@ def digamma(input: Value) -> Value:
     return prims.where(negative, prims.where(_is_whole(input), math.nan, reflected), result)
 
 
-def _zeta_of_positive(s: Value, q: Value) -> Value:
+def _zeta_of_positive(s: Value, q: Value, terms: int) -> Value:
     """The first terms one by one, and the rest by the Euler-Maclaurin formula."""
-    far = q + _SHIFT
+    far = q + terms
     power = prims.pow(far, -s)
     term = power * s / far
     rest = power * (far / (s - 1) + 0.5)
@@ -54,19 +54,20 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
         rest = rest + term * (b / math.factorial(2 * k))
         term = term * ((s + (2 * k - 1)) / far) * ((s + 2 * k) / far)
     total = prims.where((power == 0) & far.isfinite(), 0, rest)
-    for k in reversed(range(_SHIFT)):
+    for k in reversed(range(terms)):
         total = total + prims.pow(q + k, -s)
     return total
 
 
 def _zeta(s: Value, q: Value) -> Value:
     """In float64, where the powers of a float32 argument neither overflow early nor lose digits."""
+    terms = _SHIFT if q.dtype is torch.float64 else 4
     s, q = to_dtype(s, torch.float64), to_dtype(q, torch.float64)
     negative = q <= 0
     start = prims.where(negative, q - prims.floor(q), q)
     # The terms with a negative base mirror those from ceil(q) - q up to -q.
-    mirrored = _zeta_of_positive(s, prims.ceil(q) - q) - _zeta_of_positive(s, 1 - q)
-    result = _zeta_of_positive(s, start) + prims.where(negative, prims.where(_is_odd(s), -mirrored, mirrored), 0)
+    mirrored = _zeta_of_positive(s, prims.ceil(q) - q, terms) - _zeta_of_positive(s, 1 - q, terms)
+    result = _zeta_of_positive(s, start, terms) + prims.where(negative, prims.where(_is_odd(s), -mirrored, mirrored), 0)
     result = prims.where(negative & ~_is_whole(s), math.nan, result)
     result = prims.where(negative & _is_whole(q), math.inf, result)
     return prims.where(s == 1, math.inf, prims.where(s < 1, math.nan, result))

@@ -3,7 +3,7 @@
 
 namespace nv {
 
-template <class T> NV_DEVICE T recurrence(T n, T current, T a, T a_step, T b, T b_step, T c_step) {
+template <class T> __device__ __noinline__ T recurrence(T n, T current, T a, T a_step, T b, T b_step, T c_step) {
   if (!(n >= 1)) return 1;
   T previous = 1;
   for (long long step = 1; T(step + 1) <= n && step < 0x7fffffffffffffffLL && current == current; ++step) {
@@ -15,7 +15,8 @@ template <class T> NV_DEVICE T recurrence(T n, T current, T a, T a_step, T b, T 
 }
 
 // P(a, x), or Q(a, x) if `upper`. Each method finds the smaller of the two, so that no tail cancels.
-NV_DEVICE double incomplete_gamma(double a, double x, bool upper) {
+// It is not inlined, as a kernel would hold a copy for each element of its unrolled loops.
+static __device__ __noinline__ double incomplete_gamma(double a, double x, bool upper) {
   const double largest = 1.7976931348623157e308, epsilon = 1.2e-16, two_pi = 6.283185307179586;
   if (!(a >= 0 && x >= 0) || (a == 0 && x == 0) || (a > largest && x > largest)) return sqrt(-1.0);
   if (x == 0 || a > largest) return upper;

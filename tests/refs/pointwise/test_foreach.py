@@ -1,5 +1,7 @@
 """The `_foreach` operators, and the scalar parameters that change from one optimizer step to the next."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -95,3 +97,21 @@ def test_a_weak_value_stands_for_a_float(step, dtype, device):
     a, b = (torch.rand(2, 9, device=device) + 1).to(dtype)
     actual = refs.core.registry.public(with_weak)(a, b, torch.tensor(0.7, dtype=torch.float64))
     torch.testing.assert_close(actual, step(a.double(), b.double(), 0.7).to(dtype))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop", "Adagrad", "NAdam", "RAdam", "Rprop", "Adafactor"])
+@pytest.mark.parametrize("foreach", [True, False])
+def test_optimizer_steps_with_clipping_need_only_refs(name, foreach, device):
+    def train(mode):
+        torch.manual_seed(0)
+        parameters = [torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 3), (7,))]
+        optimizer = getattr(torch.optim, name)(parameters, lr=0.01, foreach=foreach)
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = parameter.detach() * 3
+            with mode:
+                torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=foreach)
+                optimizer.step()
+        return parameters
+
+    torch.testing.assert_close(train(refs.TorchRefsMode(strict=True)), train(contextlib.nullcontext()))

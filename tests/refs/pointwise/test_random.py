@@ -4,6 +4,7 @@ import pytest
 import scipy.stats as stats
 import torch
 
+import nvprims
 import refs
 
 COUNT = 20_000
@@ -101,3 +102,14 @@ def test_rrelu_backward_uses_the_slopes_that_were_drawn(device):
         (slopes,) = torch.autograd.grad(y.sum(), x)
     torch.testing.assert_close(y, x * slopes)
     assert (slopes[x > 0] == 1).all() and 0.1 <= slopes[x < 0].min() < slopes[x < 0].max() <= 0.3
+
+
+@pytest.mark.parametrize("draw", [torch.bernoulli, lambda std: torch.normal(0.0, std)])
+def test_a_parameter_out_of_range_is_an_error(draw):
+    bad = torch.tensor([0.5, -0.5])
+    with refs.TorchRefsMode(strict=True), pytest.raises(RuntimeError, match="expects all elements"):
+        draw(bad)
+    fused = nvprims.jit(draw, executor="emulator", strict=True)
+    assert fused(bad.abs()).isfinite().all()
+    with pytest.raises((IndexError, RuntimeError), match="index"):
+        fused(bad)

@@ -50,6 +50,8 @@ def test_zeta_and_polygamma():
     torch.testing.assert_close(
         special.zeta(s, POSITIVE), torch.from_numpy(scipy.zeta(s.numpy(), POSITIVE.numpy())), rtol=1e-13, atol=0
     )
+    single = s[1:].float(), POSITIVE.float()
+    torch.testing.assert_close(special.zeta(*single), torch.special.zeta(*single), rtol=1e-6, atol=1e-37)
     x = torch.cat([OFF_POLES, -(POSITIVE[:1] ** 3)])
     for n in (2, 3, 6):
         torch.testing.assert_close(special.polygamma(n, x), torch.polygamma(n, x), rtol=1e-12, atol=0)

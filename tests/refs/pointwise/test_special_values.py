@@ -20,7 +20,9 @@ def assert_like_eager(function, *args, exact=False):
     return actual, expected
 
 
-@pytest.mark.parametrize("name", "add sub mul div floor_divide remainder fmod copysign nextafter".split())
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "div", "floor_divide", "remainder", "fmod", "copysign", "nextafter"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_arithmetic_has_eagers_bits(name, dtype, device):
     x = torch.tensor(FLOATS, dtype=dtype, device=device)
@@ -28,13 +30,15 @@ def test_arithmetic_has_eagers_bits(name, dtype, device):
     assert torch.equal(actual.signbit() & (actual == 0), expected.signbit() & (expected == 0))
 
 
-@pytest.mark.parametrize("name", "pow logaddexp logaddexp2 xlogy fmax fmin heaviside hypot atan2 ldexp".split())
+@pytest.mark.parametrize(
+    "name", ["pow", "logaddexp", "logaddexp2", "xlogy", "fmax", "fmin", "heaviside", "hypot", "atan2", "ldexp"]
+)
 def test_binary_functions_keep_special_values(name, device):
     x = torch.tensor(FLOATS, device=device)
     assert_like_eager(getattr(torch, name), x[:, None], x)
 
 
-@pytest.mark.parametrize("name", "floor_divide remainder fmod gcd lcm".split())
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "fmod", "gcd", "lcm"])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
 def test_integer_division_has_eagers_signs(name, dtype, device):
     x = torch.tensor(INTEGERS, device=device).to(dtype)
@@ -72,8 +76,14 @@ def test_constant_powers(exponent, device):
 @pytest.mark.parametrize(
     "activation",
     [
-        *[getattr(F, name) for name in "relu relu6 silu mish elu selu celu softplus logsigmoid leaky_relu".split()],
-        *[getattr(F, name) for name in "hardsigmoid hardswish hardtanh hardshrink softshrink tanh sigmoid".split()],
+        *[
+            getattr(F, name)
+            for name in ["relu", "relu6", "silu", "mish", "elu", "selu", "celu", "softplus", "logsigmoid", "leaky_relu"]
+        ],
+        *[
+            getattr(F, name)
+            for name in ["hardsigmoid", "hardswish", "hardtanh", "hardshrink", "softshrink", "tanh", "sigmoid"]
+        ],
         F.gelu,
         lambda x: F.gelu(x, approximate="tanh"),
     ],
