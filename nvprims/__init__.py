@@ -9,3 +9,4 @@ from nvprims.jitted import explain as explain
 from nvprims.jitted import jit as jit
 from nvprims.report import Report as Report
 from nvprims.user_cuda import elementwise as elementwise
+from nvprims.verifying import verify as verify

@@ -116,9 +116,9 @@ class Captured:
             if target in _ARITHMETIC and all(type(a) in (int, float) for a in others):
                 value = function(*[a.value if isinstance(a, _Float) else a for a in args])
                 return _weak(value, function(*proxies), frozenset().union(*[a.sources for a in floats]))
-            if all(type(a) is Proxy and a.ndim and a.is_floating_point() for a in others):
-                if target in _ARITHMETIC or (others and args[0] is others[0]):
-                    return function(*proxies)
+            scales = all(type(a) is Proxy and a.ndim and a.is_floating_point() for a in others)
+            if scales and (target in _ARITHMETIC or type(args[0]) is Proxy):
+                return function(*proxies)
         args, kwargs = map_aggregate((args, kwargs), lambda leaf: _read(leaf, recorder))
         if node.op == "output":
             return tuple(args[0]) if isinstance(args[0], list) else args[0]

@@ -67,6 +67,7 @@ class Source:
 def guard_settings(source: Source, uses_attention: bool) -> None:
     source.unchanged(torch.is_grad_enabled)
     source.unchanged(torch.get_default_dtype)
+    source.unchanged(torch_hooks.deterministic)
     source.unchanged(torch_hooks.any_autocast)
     source.unchanged(torch_hooks.function_modes if torch_hooks.any_function_mode() else torch_hooks.any_function_mode)
     source.require(f"{source.constant(torch_hooks.forward_ad)}._current_level < 0")

@@ -261,7 +261,7 @@ class State:
         for base in kind.__mro__:
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    self._add(place, f"{{}}.{name}", getattr(value, name), name)
+                    self._when_named(Place(place, f"{{}}.{name}", getattr(value, name), name), None)
         if not kind.__dictoffset__ or not isinstance(attributes := getattr(value, "__dict__", None), dict):
             return
         always: list[str] = ["__wrapped__"]
@@ -283,10 +283,13 @@ class State:
                 place = Place(owner, step + _item(name)[2:], value, name)
                 if holder:
                     holder.children[name] = place
-                if name in self.names or name in always:
-                    self._queue.append(place)
-                else:
-                    self._waiting[name].append((place, holder))
+                self._when_named(place, holder, name in always)
+
+    def _when_named(self, place: Place, holder: Holder | None, now: bool = False) -> None:
+        if now or place.name in self.names:
+            self._queue.append(place)
+        else:
+            self._waiting[place.name].append((place, holder))
 
     def _hold(self, place: Place, read: Callable[[], dict], write: Callable[[dict], Any]) -> Holder:
         self._holders.append(Holder(place, read, write))

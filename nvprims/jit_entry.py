@@ -82,7 +82,7 @@ def _compile(traced: Trace, state: State, source: Source, options: Options) -> C
     else:
         program = compile_graph(graph, options, misaligned)
         report.forward.add(graph, program)
-        run, into = source.constant(program.run), source.constant(_run_into(graph, program, traced.results))
+        run, into = f"{source.constant(program)}.run", source.constant(_run_into(graph, program, traced.results))
         source.body.append(f"{assign}{run}([{inputs}]) if out is None else {into}([{inputs}], out)")
     if traced.bumped:
         bumped = "".join(f"{names[i]}, " for i in traced.bumped)

@@ -19,10 +19,8 @@ class JittedModule:
 
     @property
     def forward(self) -> Callable[..., Any]:
-        try:
-            return object.__getattribute__(self, "_forward")
-        except AttributeError:  # a replica, made by copying `__dict__`
-            return super().forward  # type: ignore[misc]
+        jitted = getattr(self, "_forward", None)  # a replica, made by copying `__dict__`, has none
+        return super().forward if jitted is None else jitted  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return wrap_module, (self._original, type(self._forward), self._forward._options)

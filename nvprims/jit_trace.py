@@ -18,7 +18,7 @@ from nvprims import torch_hooks
 from nvprims.guards import Source
 from nvprims.guards_state import State
 from nvprims.jit_results import Result
-from prims.graph import Graph, Node
+from prims.graph import INPUT, Graph, Node, ancestors
 from prims.layout import contiguous_strides, is_dense, is_nested
 from prims.prim import Spec
 from refs.core.torch_hooks import become
@@ -60,7 +60,8 @@ class Trace:
     assigned: list[tuple[int, int]] = field(default_factory=list)  # (input, output): updates that autograd must see
     differentiable: list[int] = field(default_factory=list)  # the outputs that have a cotangent
     with_gradient: list[int] = field(default_factory=list)  # the inputs that get one
-    hides_gradients: bool = False
+    hides_gradients: bool = False  # whether the graph's own derivative may differ from autograd's
+    random: bool = False
 
 
 def current_recorder() -> Recorder | None:
@@ -95,7 +96,13 @@ def _finish(recorder: Recorder, state: State) -> bool:
     if not _survivors(recorder.proxies):
         return False
     state.restore()
-    if (kept := _survivors(recorder.proxies)) and len(tensors) == len(recorder.inputs):
+    inputs = set(recorder.inputs)
+    kept = [
+        proxy
+        for proxy in _survivors(recorder.proxies)  # one that depends on a cotangent has no value to be given
+        if all(node in inputs for node in ancestors([recorder.node(proxy.value)]) if node.prim is INPUT)
+    ]
+    if kept:
         graph = Graph(recorder.inputs, [recorder.node(proxy.value) for proxy in kept])
         with torch.no_grad(), torch_hooks.without_autocast():
             for proxy, value in zip(kept, evaluate(graph, list(tensors))):
@@ -175,7 +182,7 @@ def _record(
     graph = replace(forward, inputs=inputs, outputs=[*forward.outputs, *backward.outputs])
     if len(graph.nodes) > LARGEST_GRAPH:
         raise Untraceable(f"the graph has {len(graph.nodes)} prims, and the limit is {LARGEST_GRAPH}")
-    if state.names & {"manual_seed", "set_rng_state"} and any(node.prim is prims.seed for node in graph.nodes):
+    if state.names & {"manual_seed", "set_rng_state"} and recorder.draws:
         raise Untraceable("the function sets the state of the random generator that it draws from")
     written = {recorder.inputs[i] for i in recorder.mutated}
     mutated = [i for i, each in enumerate(given) if each.node in written]
@@ -194,6 +201,7 @@ def _record(
         differentiable=differentiable,
         with_gradient=list(gradients),
         hides_gradients=recorder.hides_gradients,
+        random=bool(recorder.draws),
     )
 
 

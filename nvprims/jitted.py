@@ -131,6 +131,10 @@ class Jitted:
         self.report = eager_report(fn, reason)
         return fn(*args, **kwargs)
 
+    @property
+    def __code__(self) -> types.CodeType:  # torch.export asks a module's `forward` for it
+        return self.__wrapped__.__code__
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 

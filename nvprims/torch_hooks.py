@@ -10,6 +10,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 any_function_mode = torch._C._is_torch_function_mode_enabled
 bump_versions = torch._C._increment_version
 storage_address = torch._C._storage_address
+deterministic = torch._C._get_deterministic_algorithms
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 without_autocast = torch._C._DisableAutocast
 forward_ad = torch.autograd.forward_ad  # its `_current_level` is negative unless dual tensors may exist
@@ -81,7 +82,8 @@ def gradients(
     outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], create_graph: bool = False
 ) -> tuple:
     """As `torch.autograd.grad`, but on this thread, firing no tensor's hooks, and without importing SymPy."""
-    hooks = [(tensor._backward_hooks, dict(tensor._backward_hooks)) for tensor in inputs if tensor._backward_hooks]
+    with torch._C.DisableTorchFunction():
+        hooks = [(tensor._backward_hooks, dict(tensor._backward_hooks)) for tensor in inputs if tensor._backward_hooks]
     for live, _ in hooks:
         live.clear()
     try:

@@ -52,10 +52,10 @@ class Network:
             edges = untried[vertex]
             while edges:
                 head = heads[edges[-1]]
-                if room[edges[-1]] and head in distances and head != SOURCE:
-                    if vertex == SOURCE or distances[head] == distances[vertex] - 1:
-                        path.append(edges[-1])
-                        break
+                usable = room[edges[-1]] and head in distances and head != SOURCE
+                if usable and (vertex == SOURCE or distances[head] == distances[vertex] - 1):
+                    path.append(edges[-1])
+                    break
                 edges.pop()
             else:
                 if not path:

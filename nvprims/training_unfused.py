@@ -14,7 +14,6 @@ from nvprims import torch_hooks
 from nvprims.jit_trace import Trace
 from nvprims.training_cotangents import specialise
 from nvprims.training_split import Halves
-from prims import seed
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import convert_leaves
@@ -27,7 +26,7 @@ class Unfused:
         forward, self._backward, self._saved = halves
         self._inputs, self._reach, self._results = forward.inputs, reach, traced.results
         self._differentiable, self._with_gradient = traced.differentiable, traced.with_gradient
-        self._repeatable = not traced.mutated and not any(node.prim is seed for node in forward.nodes)
+        self._repeatable = not traced.mutated and not traced.random
         self._autocast = [(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         tracked = {forward.inputs[i] for i in traced.with_gradient}
         for node in forward.nodes:

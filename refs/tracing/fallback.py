@@ -71,10 +71,10 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
     except Exception as failure:  # the call is bad, or it has no shape rule; running it eagerly tells which
         raise Untraceable(f"the shapes that {op} returns are not known in advance ({failure})") from failure
     results = list(flat[: len(flat) - len(targets)])
-    if not targets and (not returns or op.namespace not in ("aten", "nvprims")):
-        if not any(isinstance(result, Traced) for result in results):
-            nodes = substitute((op, args, tuple(kwargs.items()), reason), Traced, tracer.node)
-            tracer.effects.append(tracer.add(FALLBACK, nodes))
+    yields_nothing = not targets and not any(isinstance(result, Traced) for result in results)
+    if yields_nothing and (not returns or op.namespace not in ("aten", "nvprims")):
+        nodes = substitute((op, args, tuple(kwargs.items()), reason), Traced, tracer.node)
+        tracer.effects.append(tracer.add(FALLBACK, nodes))
     for target, final in zip(targets, flat[len(results) :]):
         if final.shape != target.shape:
             tracer.resize(target, final)

@@ -16,8 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import prims
-from prims.graph import Node, Origin
-from prims.prim import Prim
+from prims.graph import Node, Origin, ancestors
+from prims.prim import Kind, Prim, substitute
 from refs.core.registry import lookup
 from refs.core.torch_hooks import (
     OpOverload,
@@ -27,10 +27,11 @@ from refs.core.torch_hooks import (
     forward_call_number,
     is_composite,
     under_transform,
+    without_autocast,
     without_dispatch,
 )
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
-from refs.tracing.fallback import record_fallback
+from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.proxy import Proxy, stand_in
 from refs.tracing.tracer import Traced, Tracer
 
@@ -87,10 +88,10 @@ class Recorder(Tracer):
         self.hides_gradients = False  # whether the graph's own derivative may differ from autograd's
         self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
         self.read: set[Node] = set()
+        self.draws: dict[tuple, Node] = {}  # the nodes that use the random generator
         self._reals: dict[int, torch.Tensor] = {}  # by the id of the proxy
         self._detached: set[Traced] = set()
         self._locations: dict[int | None, str] = {}  # by the number of the forward call
-        self._seeds: dict[tuple, Node] = {}
         self._generator_states: list[torch.Tensor] = []  # before the first draw, and after the last
 
     @contextmanager
@@ -136,28 +137,33 @@ class Recorder(Tracer):
         return proxy
 
     def add(self, prim: Prim, args: tuple) -> Node:
-        if prim is not prims.seed:
+        if not _draws(prim, args):
             return super().add(prim, args)
         # Checkpointing replays random numbers by rewinding the generator. So each draw moves the generator, and
         # a draw from a state seen before is the same draw.
         state = torch.get_rng_state()
-        key = (bytes(state.tolist()), args)
+        key = (bytes(state.tolist()), args if prim is prims.seed else args[0])
         torch.rand((), device="cpu")
         self._generator_states = [*(self._generator_states[:1] or [state]), torch.get_rng_state()]
-        if key not in self._seeds:
-            self._seeds[key] = super().add(prim, args)
-        return self._seeds[key]
+        if key not in self.draws or not (prim is prims.seed or self.in_backward):
+            self.draws[key] = super().add(prim, args)
+        return self.draws[key]
 
     def item(self, value: Value) -> Number:
+        """A number that depends on no input, such as a test of positions made by `arange`, is computed now."""
         node = self.node(value)
-        while node.prim is prims.clone or (node.root is not node and node.root.numel == 1):
-            node = node.operands[0]
-        if node.prim is prims.full:
-            return prims.full.run(((), node.args[1], node.dtype, torch.device("cpu"))).item()
         if node in self.readable:
             self.read.add(node)
             return self.peek(node)
-        return super().item(value)
+        known: dict[Node, Any] = {self.inputs[i]: self.tensors[i] for i in self.constants}
+        steps = ancestors([node], known.__contains__)
+        if any(n not in known and (n.prim.kind in (Kind.GRAPH, Kind.LIBRARY) or n.prim is prims.seed) for n in steps):
+            return super().item(value)
+        with without_autocast():
+            for step in steps:
+                if step not in known:
+                    known[step] = step.prim.run(substitute(step.args, Node, known.__getitem__))
+        return known[node].item()
 
     def peek(self, node: Node) -> Any:
         """The value that a 0-dim input has in this call."""
@@ -172,9 +178,8 @@ class Recorder(Tracer):
             location = _user_line() if self.location is None else self.location
             self._locations.setdefault(forward_call_number(), location)
         self.origin = Origin(str(op), location)
-        if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
-            if type(args[0]) is not Proxy:
-                return self.wrap(self._literal(args[0]))
+        if (op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
+            return self.wrap(self._literal(args[0]))
         operands: list[Proxy] = []
 
         def unwrap(tensor: torch.Tensor) -> Traced:
@@ -220,8 +225,6 @@ class Recorder(Tracer):
                 return self.run(function, *args, **kwargs)
             except NoRef as refusal:
                 reason = str(refusal)
-        if self.in_backward and torch.Tag.nondeterministic_seeded in op.tags and "backward" not in str(op):
-            raise Untraceable(f"backward calls {op}, whose random numbers may have to be those of forward")
         return record_fallback(self, op, args, kwargs, reason)
 
     def _literal(self, tensor: torch.Tensor) -> Traced:
@@ -232,6 +235,16 @@ class Recorder(Tracer):
             return self.constant(tensor)
         number = tensor.item() if tensor.numel() else 0
         return self.apply(prims.full, (tuple(tensor.shape), number, tensor.dtype, tensor.device))
+
+
+def _draws(prim: Prim, args: tuple) -> bool:
+    if prim.kind is not Kind.LIBRARY and prim is not FALLBACK:
+        return prim is prims.seed
+    op, values, keywords = args[:3]
+    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in str(op):
+        return False
+    named = dict(zip((a.name for a in op._schema.arguments), values)) | dict(keywords)
+    return prim is not prims.attention or bool(named.get("dropout_p"))
 
 
 @functools.cache

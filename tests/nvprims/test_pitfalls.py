@@ -1,0 +1,42 @@
+"""Programs that tensor compilers get wrong agree with eager through `jit` and the backend."""
+
+import pytest
+import torch
+from torch.testing._comparison import default_tolerances
+from torch.utils._pytree import tree_leaves
+
+import nvprims
+from tests.nvprims.pitfalls import CASES
+
+
+def assert_same(got, expected):
+    for a, b in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+        if isinstance(b, torch.Tensor):
+            rtol, atol = default_tolerances(b)
+            torch.testing.assert_close(a, b, rtol=10 * rtol, atol=10 * atol, equal_nan=True)
+
+
+def check(name, device, wrap):
+    torch.manual_seed(0)
+    eager, eager_calls = CASES[name](device)
+    torch.manual_seed(0)
+    fn, calls = CASES[name](device)
+    compiled = wrap(fn)
+    for args, eager_args in zip(calls, eager_calls, strict=True):
+        assert_same(compiled(*args), eager(*eager_args))
+        assert_same(args, eager_args)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_jit(name, device, executor):
+    check(name, device, lambda fn: nvprims.jit(fn, executor=executor, strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_backend(name, device, executor, request):
+    if name == "negative_zero_scalar":
+        reason = "Dynamo's own guard takes -0.0 for 0.0, so no backend is asked again; backend='eager' fails too"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=32):
+        check(name, device, lambda fn: torch.compile(fn, backend="nvprims", options={"executor": executor}))
