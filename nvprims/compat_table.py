@@ -1,7 +1,7 @@
 """Each prim that nvprims operators can express, as calls of those operators on tensors."""
 
 from collections.abc import Callable
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ def _extreme(wins: Any) -> Callable[[Any, Any], torch.Tensor]:
 
 def _sum_exp(a: torch.Tensor, dims: Shape) -> torch.Tensor:
     peak = ops.amax(a, dims)
-    peak = ops.where(ops.eq(ops.abs(peak), inf), 0, peak)
     kept = [dim for dim in range(a.ndim) if dim not in dims]
     return ops.sum(ops.exp(ops.sub(a, ops.broadcast_in_dim(peak, a.shape, kept))), dims)
 
