@@ -36,6 +36,7 @@ from refs.movement.factories import (
     ones,
     ones_like,
     scalar_tensor,
+    tensor,
     zeros,
     zeros_like,
 )
@@ -126,8 +127,8 @@ __all__ = [
     "new_zeros", "ones", "ones_like", "permute", "permute_copy", "put", "ravel", "repeat", "reshape", "reshape_as",
     "roll", "rot90", "scalar_tensor", "scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce",
     "searchsorted", "select", "select_scatter", "slice_scatter", "split", "split_with_sizes", "squeeze", "squeeze_copy",
-    "stack", "swap_axes", "t", "t_copy", "take", "take_along_dim", "tensor_split", "transpose", "transpose_copy",
-    "tril", "tril_", "tril_indices", "triu", "triu_", "triu_indices", "unbind", "unbind_copy", "unflatten", "unfold",
-    "unfold_copy", "unsqueeze", "unsqueeze_copy", "view", "view_as", "view_as_complex", "view_as_real", "view_copy",
-    "vsplit", "vstack", "zeros", "zeros_like",
+    "stack", "swap_axes", "t", "t_copy", "take", "take_along_dim", "tensor", "tensor_split", "transpose",
+    "transpose_copy", "tril", "tril_", "tril_indices", "triu", "triu_", "triu_indices", "unbind", "unbind_copy",
+    "unflatten", "unfold", "unfold_copy", "unsqueeze", "unsqueeze_copy", "view", "view_as", "view_as_complex",
+    "view_as_real", "view_copy", "vsplit", "vstack", "zeros", "zeros_like",
 ]  # fmt: skip

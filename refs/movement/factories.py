@@ -1,6 +1,7 @@
 """Tensors that hold one number. An empty tensor holds zeros, so that no result depends on stale memory."""
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -12,7 +13,7 @@ from refs.core.mutation import to_device
 from refs.core.promotion import number_dtype, to_dtype
 from refs.core.registry import ref
 from refs.core.shapes import broadcast, format_strides, sizes
-from refs.core.value import Operand, Value
+from refs.core.value import Operand, Value, context, convert_leaves
 from refs.movement.options import canonical_device, factory, fitted
 
 Dtype = torch.dtype | None
@@ -173,3 +174,24 @@ def new_empty_strided(
 ) -> Value:
     """As `empty_strided`, by default with the dtype and device of `input`."""
     return empty_strided(size, stride, dtype=dtype or input.dtype, device=input.device if device is None else device)
+
+
+@ref()
+@factory
+def tensor(data: Any, *, dtype: Dtype = None, device: Any = None) -> Value:
+    """A new tensor with the elements of a number, a tensor, an array or nested sequences of those."""
+    if isinstance(data, Value):
+        with torch.no_grad():  # as in eager, the copy has no history
+            moved = data if device is None else to_device(data, canonical_device(device))
+            return prims.clone(to_dtype(moved, dtype or data.dtype), format_strides(data, None))
+    dtypes: list[torch.dtype] = []
+
+    def number(element: Value) -> Any:
+        dtypes.append(element.dtype)
+        return context().item(element)
+
+    numbers = convert_leaves(data, Value, number)
+    if dtypes and dtype is None:
+        plain = torch.tensor(convert_leaves(data, Value, lambda element: False), device="cpu")
+        dtype = reduce(torch.promote_types, dtypes, plain.dtype)
+    return context().constant(torch.tensor(numbers, dtype=dtype, device=canonical_device(device)))

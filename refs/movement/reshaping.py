@@ -30,8 +30,9 @@ def unflatten(input: Value, dim: int, sizes: Sequence[int]) -> Value:
     dim = canonical_dim(dim, input.ndim)
     if not sizes or not input.shape:
         raise RuntimeError("unflatten needs a tensor with dims, and sizes must be non-empty")
-    if list(sizes).count(-1) == 1 and prod(sizes):
-        sizes = [input.shape[dim] // -prod(sizes) if n == -1 else n for n in sizes]
+    product = prod(sizes)
+    if list(sizes).count(-1) == 1 and product:
+        sizes = [input.shape[dim] // -product if n == -1 else n for n in sizes]
     if prod(sizes) != input.shape[dim] or min(sizes) < 0:
         raise RuntimeError(f"unflatten: sizes {list(sizes)} don't multiply up to dim {dim} of {list(input.shape)}")
     return prims.view(input, (*input.shape[:dim], *sizes, *input.shape[dim + 1 :]))
@@ -76,10 +77,15 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> torch.Size:
     return torch.Size(broadcast_shape(*listed))
 
 
+def _unpacked(tensors: tuple) -> tuple[Value, ...]:
+    """The tensors of a call written either as `f(a, b)` or as `f([a, b])`."""
+    return tuple(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
+
+
 @ref()
 def broadcast_tensors(*tensors: Any) -> tuple[Value, ...]:
     """Views of all the tensors in their common shape."""
-    tensors = sizes(tensors)
+    tensors = _unpacked(tensors)
     shape = broadcast_shape(*[a.shape for a in tensors])
     return tuple([broadcast(a, shape) for a in tensors])
 
@@ -117,7 +123,7 @@ def at_least(a: Value, rank: int) -> Value:
 def _each_at_least(tensors: tuple, rank: int) -> Any:
     if len(tensors) == 1 and isinstance(tensors[0], Value):
         return at_least(tensors[0], rank)
-    return tuple([at_least(a, rank) for a in sizes(tensors)])  # type: ignore[arg-type]
+    return tuple([at_least(a, rank) for a in _unpacked(tensors)])
 
 
 @ref()
@@ -141,7 +147,7 @@ def atleast_3d(*tensors: Any) -> Any:
 @ref()
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Value, ...]:
     """Views of the vectors over their joint grid. With `indexing="xy"` the first two dims are exchanged."""
-    tensors = sizes(tensors)
+    tensors = _unpacked(tensors)
     if not tensors:
         raise RuntimeError("meshgrid expects a non-empty TensorList")
     if indexing not in (None, "ij", "xy"):

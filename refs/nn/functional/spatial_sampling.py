@@ -23,7 +23,7 @@ _PADDINGS = ("zeros", "border", "reflection")
 
 
 class _Tap(NamedTuple):
-    index: Value  # always in range
+    position: Value  # always in range
     inside: Value  # whether the tap really lies there
     weight: Value
     slope: Value  # of the weight, with respect to the grid's coordinate
@@ -96,7 +96,7 @@ def _corners(
     ]
     for taps in product(*by_dim):
         inside = broadcast(reduce(prims.bitwise_and, [tap.inside for tap in taps]), shape)
-        yield (*planes, *[broadcast(tap.index, shape) for tap in taps]), inside, taps
+        yield (*planes, *[broadcast(tap.position, shape) for tap in taps]), inside, taps
 
 
 def _weight(taps: Sequence[_Tap]) -> Value:

@@ -33,6 +33,14 @@ def test_factories_make_leaves_on_the_device_that_torch_would(device):
     assert (made.device, made.is_leaf, made.requires_grad) == (torch.zeros(1, device=device).device, True, True)
 
 
+@pytest.mark.parametrize(
+    "data", [3, [[1, 2.5]], [], [True], [torch.tensor(0.1, dtype=torch.float64), 2], torch.ones(2, 3).T.short()]
+)
+def test_tensor_infers_what_torch_infers(data):
+    want = data if isinstance(data, torch.Tensor) else torch.tensor(data)
+    torch.testing.assert_close(refs.tensor(data), want, rtol=0, atol=0, check_stride=True)
+
+
 @pytest.mark.parametrize("strides", [(1, 2), (8, 2), (0, 1), (1, 1)])
 def test_empty_strided_allows_gaps_and_overlap(strides):
     assert refs.empty_strided((2, 3), strides).stride() == strides
