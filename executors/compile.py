@@ -9,6 +9,7 @@ from executors import rounding
 from executors.aten import as_fallback, compile_aten
 from executors.autotune import tuner
 from executors.generated import compile_generated
+from executors.matmul_padding import pad_matmuls
 from executors.program import Options, Program, Unsupported
 from executors.runtime.emulator import emulator_target
 from executors.runtime.gpu import gpu_target
@@ -23,7 +24,9 @@ def settle(graph: Graph, options: Options) -> Graph:
     """Decides where the graph rounds. A training graph is settled whole, so that its two halves agree."""
     if graph.settled or options.executor == "aten":
         return graph
-    return rounding.settle(graph, like_eager=options.numerics == "eager")
+    return rounding.settle(
+        pad_matmuls(graph) if options.numerics == "default" else graph, like_eager=options.numerics == "eager"
+    )
 
 
 def _target(graph: Graph, executor: str) -> Target | None:

@@ -68,7 +68,7 @@ class _Kernel:
         self.shared_bytes = 0
         self.rows_at_once = schedule.height * schedule.unroll
         self.loops = bool(self.columns) or schedule.row_blocks * self.rows_at_once < problem.rows
-        self.row_ok = "row_ok" if self.spaces.rows and (self.rows_at_once > 1) else ""
+        self.row_ok = "" if self.rows_at_once == 1 else "row_ok" if self.spaces.rows else "ty == 0"
         self.rows = self.parameters.count("rows", problem.rows) if self.spaces.rows else "1"
         self.segments = self._segments()
 
@@ -243,7 +243,7 @@ class _Kernel:
         needs = reachable(need for term in places for need in term.needs)
         row.compute(term for term in needs if term.axes.isdisjoint(self.spaces.inner))
         with segment.vectors(row, None) as scope:
-            scope.compute(needs)
+            segment.compute_once(needs, scope)
             for term, target in places.items():
                 first, width = segment.contiguous(term, scope) or (ZERO, 0)
                 if segment.held[term].startswith("nv::read_shared"):

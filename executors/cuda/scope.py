@@ -65,6 +65,12 @@ class Scope:
     def child(self, coordinates: Mapping[Axis, Index] | None = None) -> "Scope":
         return Scope(self.writer, coordinates or {}, self)
 
+    def moved(self, coordinates: Mapping[Axis, Index]) -> "Scope":
+        """This scope at other coordinates, for terms that have the same value at both."""
+        result = Scope(self.writer, {**self.coordinates, **coordinates})
+        result.names = self.names
+        return result
+
     def place(self, index: Index) -> Index:
         return index.replace(self.coordinates)
 
@@ -125,6 +131,8 @@ class Scope:
             return f"(Unsigned)({self.show(self.place(term.index))}) < (Unsigned){parameters.size(term.detail)}"
         if term.op == "checked":
             return f"nv::checked({args[0]}, {parameters.size(term.detail)}, {self.names[term.mask] if term.mask else 'true'})"
+        if term.op == "after":
+            return args[0]
         if term.op == "field":
             return f"{args[0]}.{term.detail}"
         if term.op == "custom":

@@ -43,6 +43,7 @@ class Segment:
     def __post_init__(self) -> None:
         self.lane = Axis("i", self.vector)
         self.coordinates = spread(self.start + self.lane.index, self.inner)
+        self._first = spread(self.start, self.inner)
         self._varies: dict[Term, bool] = {}
 
     def varies(self, term: Term, scope: Scope) -> bool:
@@ -91,6 +92,10 @@ class Segment:
             if self.remap:
                 writer.line(f"const Index v = {self.remap};")
             yield scope.child(self.coordinates)
+
+    def compute_once(self, terms: list[Term], scope: Scope) -> None:
+        """Computes terms that are the same for all elements of a vector."""
+        scope.moved(self._first).compute(terms)
 
     def at_hand(self, term: Term) -> bool:
         return term in self.held or term in self.kept or term.axes.isdisjoint(self.inner)
@@ -170,7 +175,7 @@ class Segment:
                 continue
             elif not self.varies(term, scope):
                 if not any(other in elements for other in reachable([term], scope.names.__contains__)):
-                    scope.compute([term])
+                    self.compute_once([term], scope)
             elif term.op in ("load", "random") and (place := self.contiguous(term, scope)):
                 if all(need in scope.names for need in term.needs):
                     text = scope.read(term, place[0], self.vector, place[1])

@@ -13,6 +13,7 @@ import torch
 
 import prims
 from executors.cuda.expressions import cannot_generate
+from executors.fusion import spaces
 from executors.fusion.one_hot import one_hot_sum
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
@@ -110,11 +111,11 @@ def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Proper
         run *= source.shape[order.pop()]
     if can_unroll(node) and (length == 1 or (run == 1 and length <= UNROLL_LIMIT)):
         return "unrolled"
-    if source.numel < 2**16 and length < 2**13:  # one launch is quicker than two, however it reads
+    if source.numel < spaces.LARGE and 8 * length < spaces.LARGE:  # one launch is quicker than two, however it reads
         return "row"
     if run < min(length, 32):  # across the memory order
         return "split" if length > 2 * UNROLL_LIMIT else "row"
-    if length >= 2**16 and node.numel * properties.max_cluster < properties.multiprocessors:
+    if length >= spaces.LARGE and node.numel * properties.max_cluster < properties.multiprocessors:
         return "split"
     return "split" if run < length and not reused else "row"  # a parameter's gradient can then join a row kernel
 

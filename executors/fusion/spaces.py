@@ -11,6 +11,7 @@ from math import prod
 from executors.fusion.stage import Access, Stage
 from executors.lowering.index import ZERO, Axis
 
+LARGE = 2**16  # elements; below this a launch costs more than any poor order of access
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
 MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
 
@@ -83,7 +84,7 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     nowhere = Access(full[0].node, ZERO, 0)
     lead = max(candidates, key=lambda a: (len(axes.intersection(a.index.terms)), a.nbytes), default=nowhere)
     order = _order(axes, lead, full[0])
-    large = extent(axes) >= 2**16
+    large = extent(axes) >= LARGE
     if large and len({unit_axis(write) for write in writes} - {None}) > 1:
         raise Refusal("their results lie in different memory orders")
 

@@ -17,6 +17,7 @@ class Term:
     load: a buffer, read at `index`  random: a seed; the number at `index`      checked: a size that bounds args[0]
     inside: a size; whether `index` lies in its range                           custom: a user's prim
     reduce: an accumulator's type; args are its inputs, in pairs with their positions for an arg-reduction
+    after: no detail; args[0], once the checks that are its other args are made
     field: the name of a member of the accumulator args[0]
 
     A load, or a check, happens only where its `mask` holds. `phase` counts the reductions that come before it.

@@ -12,7 +12,7 @@ import torch
 
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
-from executors.lowering.terms import Term
+from executors.lowering.terms import Term, loaded_terms, reachable
 from prims.graph import Node
 from prims.layout import contiguous_strides
 from prims.prim import Kind
@@ -139,7 +139,8 @@ class Lowering:
         if prim is prims.uniform:
             return self.term("random", node.dtype, detail=args[0].root, index=address(node, point))
         if prim is prims.gather:
-            return (yield args[0], (yield from self._indices(node, point, mask)), mask)
+            source = yield from self._indices(node, point, mask)
+            return self._after_checks((yield args[0], source, mask), source)
         if prim.kind is Kind.REDUCTION:
             return (yield from self._unroll(node, point, mask))
         return (yield from self._select(node, point, mask))
@@ -175,6 +176,16 @@ class Lowering:
                 index = Index({Loaded(self.term("checked", torch.int64, term, detail=size, mask=mask), size): 1})
             target.append(index)
         return tuple(target)
+
+    def _after_checks(self, value: Term, source: Point) -> Term:
+        """An index is checked even where the element does not depend on it, as along a broadcast dim."""
+        checks = [check for index in source for check in loaded_terms(index)]
+        if not checks:
+            return value
+        oldest = min(check.number for check in checks)
+        used = reachable([value], lambda term: term.number <= oldest)
+        unused = [check for check in checks if check not in used]
+        return self.term("after", value.dtype, value, *unused) if unused else value
 
     def _unroll(self, node: Node, point: Point, mask: Term | None) -> Rule:
         source, dims = node.args

@@ -33,6 +33,7 @@ class Tuning:
 
 
 DEFAULT = Tuning()
+_UNROLLED_OPERATIONS = 768  # the most that it pays to write out for one thread
 _SCRATCH = 3 * 1024  # a block's shared memory beside its rows: the system's, and that for combining
 
 
@@ -75,6 +76,7 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
         base = _vectorised(problem, True)
         vectors = problem.width // base.vector
         steps = _clamp(floor_power(tuning.flight_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
+        steps = min(steps, floor_power(_UNROLLED_OPERATIONS // (problem.operations * base.vector)))
         return replace(base, lanes=tuning.threads, steps=steps, tiles=ceil_div(vectors, tuning.threads * steps))
     vectors = problem.width // problem.vector
     if problem.spaces.transposed:
@@ -169,7 +171,7 @@ def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
         share = ceil_div(vectors, cluster)
         resident = device.shared_per_multiprocessor // (share * per_vector + _SCRATCH)
         lanes = tuning.shared_threads * (1 if resident >= 3 else 2 if resident == 2 else 4)
-        lanes = min(lanes, 1024, ceil_power(share))
+        lanes = _clamp(ceil_power(share), 32, min(lanes, 1024))
         steps = ceil_div(share, lanes)
         if steps * lanes * per_vector + _SCRATCH <= device.shared_per_block:
             resident = _clamp(resident, 1, 1024 // lanes)

@@ -9,6 +9,8 @@ from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis
 from prims.graph import Node, Origin, ancestors
 
+_COMPUTE_BOUND = 250  # operations for each point, beyond which vectors would only multiply the time to compile
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -22,6 +24,7 @@ class Problem:
     ragged_vector: int  # the widest, if a row's ends are peeled
     read_bytes: int  # for each point, from tensors as large as the domain
     small_bytes: int  # for each point, from smaller tensors that vary along the row
+    operations: int
     reductions: int
     rereads: bool  # whether the row is needed again after a reduction
     columns: int  # float32 words of column accumulators for each point
@@ -69,6 +72,10 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     partials = [stage for stage in stages if stage.kind == "partial"]
     small_results = {stage.node for stage in stages if stage.kind == "reduce" or stage not in full}
     vector, ragged_vector = _vectors(spaces, large + [w for w in writes if w.index.axes >= inner], misaligned)
+    unrolled = len(list(assignments(frozenset().union(*(stage.axes for stage in stages)))))
+    operations = sum(stage.operations for stage in stages)
+    if operations > _COMPUTE_BOUND * unrolled:
+        vector = ragged_vector = 1
     traffic: dict[Node, int] = {}
     for read in reads.values():
         traffic[read.buffer] = traffic.get(read.buffer, 0) + read.nbytes
@@ -85,6 +92,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         ragged_vector=ragged_vector,
         read_bytes=sum(read.buffer.dtype.itemsize for read in large),
         small_bytes=sum(read.buffer.dtype.itemsize for read in along if read not in large),
+        operations=operations,
         reductions=sum(stage.kind == "reduce" for stage in stages),
         rereads=any(read.buffer in small_results for stage in full for read in stage.reads),
         columns=sum(

@@ -1,0 +1,110 @@
+"""Checks a program against eager. For a long run: `python -m tests.fuzz.check FIRST_SEED COUNT`."""
+
+import random
+import sys
+import traceback
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+import nvprims
+from executors.scheduling.heuristics import Tuning, choose
+from tests.fuzz.programs import random_program
+
+# Each pushes small tensors into the schedules that large ones get.
+FORCINGS = {
+    "default": None,
+    "registers": Tuning(),
+    "shared": Tuning(register_row=32),
+    "cluster": Tuning(register_row=32, shared_bytes=512, shared_threads=32),
+    "stream": Tuning(register_row=32, stream_threads=32, stream_bytes=32),
+    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, stream_threads=64, row_elements=8),
+}
+
+
+@contextmanager
+def forced(name):
+    if name == "default":
+        yield
+        return
+
+    def forced_choice(problem, device):
+        few = replace(device, multiprocessors=2 if name == "loops" else device.multiprocessors)
+        return choose(problem, replace(few, shared_per_block=0) if name == "stream" else few, FORCINGS[name])
+
+    with mock.patch("executors.plan.choose", forced_choice), mock.patch("executors.fusion.spaces.LARGE", 64):
+        yield
+
+
+def _in_mode(fn, executor):
+    def run(*args):
+        with nvprims.TorchRefsNvfuserMode(executor=executor, min_bytes=0):
+            return fn(*args)
+
+    return run
+
+
+def _with_gradients(fn):
+    def run(*args):
+        results = fn(*args)
+        outputs = [y for y in results if y.requires_grad]
+        if not outputs:
+            return results, ()
+        cotangents = [(torch.arange(y.numel(), device=y.device) % 3 - 1).to(y.dtype).view(y.shape) for y in outputs]
+        return results, torch.autograd.grad(
+            outputs, [x for x in args if x.requires_grad], cotangents, allow_unused=True
+        )
+
+    return run
+
+
+def _compare(got, expected, epsilon, scale, layout):
+    if got is None or expected is None:
+        assert all(x is None or not x.any() for x in (got, expected))
+        return
+    if expected.is_floating_point() and expected.numel():
+        scale = max(scale, expected.double().nan_to_num(0, 0, 0).abs().max().item())
+    slack = 8 * epsilon * scale if expected.is_floating_point() else 0
+    torch.testing.assert_close(got, expected, rtol=0, atol=slack, equal_nan=True)
+    if layout and expected.numel():
+        assert all(n == 1 or a == b for n, a, b in zip(got.shape, got.stride(), expected.stride())), "strides differ"
+
+
+def check(program, way, forcing, device, executor):
+    fn, expected_args, args = program.function(), program.arguments(device), program.arguments(device)
+    try:
+        expected, expected_gradients = _with_gradients(fn)(*expected_args)
+    except RuntimeError:  # such as a saved tensor that was then overwritten
+        return
+    with forced(forcing):
+        if way == "jit":
+            got, gradients = _with_gradients(nvprims.jit(fn, executor=executor, strict=True))(*args)
+        else:
+            got, gradients = _in_mode(_with_gradients(fn), executor)(*args)
+    for a, b in zip([*got, *args], [*expected, *expected_args], strict=True):
+        _compare(a, b, program.epsilon, program.scale, layout=True)
+    # A gradient adds up as many rounded terms as there are elements.
+    spread = max(x.numel() for x in (*args, *got)) ** 0.5
+    for a, b in zip(gradients, expected_gradients, strict=True):
+        _compare(a, b, max(program.epsilon, 2**-23), program.scale * spread, layout=False)
+
+
+def main(first, count):
+    device, executor = ("cuda", "nvprims") if torch.cuda.is_available() else ("cpu", "emulator")
+    failures = 0
+    for seed in range(first, first + count):
+        program = random_program(random.Random(seed))
+        way, forcing = "mode" if seed % 5 == 0 else "jit", list(FORCINGS)[seed % len(FORCINGS)]
+        try:
+            check(program, way, forcing, device, executor)
+        except Exception:
+            failures += 1
+            print(f"seed {seed}, {way}, {forcing}: {program}\n{traceback.format_exc(limit=-2)[-900:]}", flush=True)
+    print(f"fuzz: {count - failures} passed, {failures} failed")
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])) > 0)

@@ -1,0 +1,177 @@
+"""Random programs, written as Python source so that a failure is its own reproducer.
+
+Inputs hold small whole numbers and special values, on which most arithmetic is exact in any order. Only exact
+tensors are compared, ranked or used as indices, so a rounding difference can never become a large one.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+SIZES = [1, 1, 2, 2, 3, 4, 5, 7, 8, 8, 12, 16, 17, 24, 32, 33, 49, 64, 96, 130, 256, 515, 1024, 2050]
+DTYPES = ["float32"] * 5 + ["bfloat16", "bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"]
+MOST = 2**17  # elements
+
+
+def make(shape, dtype, layout, seed, special, grad, device):
+    """An input. Its layout is dense, permuted, strided, misaligned or expanded."""
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(len(shape), generator=generator).tolist() if layout == "permuted" else range(len(shape))
+    stored = [shape[d] for d in order]
+    if layout == "strided" and shape:
+        stored[-1] = 2 * stored[-1] + 1
+    if layout == "expanded" and shape:
+        stored[seed % len(shape)] = 1
+    data = torch.randint(0 if dtype == "uint8" else -3, 4, (math.prod(stored) + 1,), generator=generator)
+    data = data.to(getattr(torch, dtype))
+    if special and data.is_floating_point():
+        spots = torch.randint(len(data), (4,), generator=generator)
+        data[spots] = torch.tensor([math.inf, -math.inf, math.nan, -0.0], dtype=data.dtype)
+    data = data.to(device)
+    tensor = (data[1:] if layout == "misaligned" else data[:-1]).view(stored)
+    if layout == "strided" and shape:
+        tensor = tensor[..., 1::2]
+    if layout == "permuted":
+        tensor = tensor.permute([order.index(d) for d in range(len(shape))])
+    return tensor.expand(shape).detach().requires_grad_(grad and tensor.is_floating_point())
+
+
+@dataclass
+class Program:
+    inputs: list[tuple]
+    source: str
+    scale: float  # the largest magnitude of any intermediate
+    epsilon: float  # that of the coarsest dtype in an inexact one
+
+    def function(self):
+        scope = {"torch": torch, "F": F}
+        exec(self.source, scope)
+        return scope["f"]
+
+    def arguments(self, device):
+        return [make(*spec, device) for spec in self.inputs]
+
+    def __repr__(self):
+        return f"Program({self.inputs},\n'''\n{self.source}\n''', {self.scale}, {self.epsilon})"
+
+
+class _Builder:
+    def __init__(self, random):
+        self.random, self.inputs, self.lines = random, [], []
+        self.values, self.exact = {"torch": torch, "F": F}, {}
+        self.grad = random.random() < 0.35
+        self.special = not self.grad and random.random() < 0.25
+        self.scale, self.epsilon = 1.0, 0.0
+
+    def new_input(self, shape=None, dtype=None):
+        r = self.random
+        while shape is None or math.prod(shape) > MOST:
+            shape = [
+                r.choice(SIZES) if r.random() > 0.01 else 0 for _ in range(r.choice([0, 1, 2, 2, 2, 3, 3, 3, 4, 4]))
+            ]
+        layout = r.choice(["dense"] * 6 + ["permuted", "permuted", "strided", "misaligned", "expanded"])
+        dtype = dtype or r.choice(["float32", "float32", "float64"] if self.grad else DTYPES)
+        name = f"x{len(self.inputs)}"
+        self.inputs.append((tuple(shape), dtype, layout, r.randrange(1000), self.special, self.grad))
+        self.values[name], self.exact[name] = make(*self.inputs[-1], "cpu"), True
+        return name
+
+    def pick(self):
+        names = list(self.exact)
+        return names[-1] if self.random.random() < 0.55 else self.random.choice(names)
+
+    def partner(self, name):
+        """A tensor that broadcasts to this one."""
+        shape, r = self.values[name].shape, self.random
+        fits = [other for other in self.exact if _broadcasts(self.values[other].shape, shape) and other != name]
+        if fits and r.random() < 0.65:
+            return r.choice(fits)
+        dtype = str(self.values[name].dtype)[6:] if r.random() < 0.7 else None
+        return self.new_input([n if r.random() < 0.7 else 1 for n in shape[r.choice([0, 0, 1]) :]], dtype)
+
+    def step(self):
+        r, a = self.random, self.pick()
+        shape = list(self.values[a].shape)
+        d, e = (r.randrange(max(len(shape), 1)) for _ in range(2))
+        n = shape[d] if shape else 1
+        dims = sorted(r.sample(range(len(shape)), r.randint(1, len(shape)))) if shape else [0]
+        factor = r.choice([k for k in range(1, n + 1) if n % k == 0] or [1])
+        start, keep = r.randrange(n + 1) // 2, r.random() < 0.6
+        window = f"[{':, ' * d}{start}:{r.randint(start, n)}:{r.choice([1, 1, 2, 3])}]"
+        index = f"(torch.arange({r.choice([1, 5, 16])}, device={a}.device) * 7 % {max(n, 1)})"
+        choices = {  # by what they need: s, smooth; x, exact operands; i, an inexact result; m, a mutation
+            "s": ["{a} + {b}", "{a} - {b}", "{a} * {b}", "-{a}", "{a} * 2", "{a} + 1.0", "{a}.clone()", "{a}.contiguous()",
+                  f"{a}.sum({dims}, {keep})", f"{a}.sum({d}, True)", f"{a} - {a}.sum({dims}, True)", f"{a}.sum()",
+                  f"{a}.transpose({d}, {e})", f"{a}{window}", f"{a}.unflatten({d}, ({factor}, -1))", f"{a}.flip({d})",
+                  f"{a}.flatten({min(d, e)}, {max(d, e)})", f"{a}.unsqueeze({d}).expand({shape[:d] + [3] + shape[d:]})",
+                  f"{a}.select({d}, {start})", f"{a}.roll({start}, {d})", f"torch.cat([{a}, {a} * {{b}}], {d})",
+                  f"torch.cat({a}.chunk(2, {d})[::-1], {d})", f"torch.stack([{a}, -{a}], {d})", f"{a}.cumsum({d})",
+                  f"F.pad({a}, ({r.randint(0, 9)}, {r.randint(-1, 8)}), value=1)", f"{a}.index_select({d}, {index})",
+                  f"{a}.unfold({d}, {min(n, 3)}, 2)", f"{a}.diagonal(0, {d}, {e})", f"{a}.float()", f"{a}.tril()",
+                  f"{a}.index_add({d}, {index}, {a}.index_select({d}, {index}))", f"{a}.repeat({[1] * (len(shape) - 1) + [2]})"],
+            "x": ["torch.maximum({a}, {b})", "{a} > {b}", "torch.where({a} > 0, {a}, {b})", "{a}.relu()", "{a}.abs()",
+                  f"{a}.amax({dims}, {keep})", f"{a} - {a}.amin({d}, True)", f"{a}.argmax({d})", f"{a}.argmin()", f"({a} > 1).any({d})",
+                  f"{a}.max({d})[0]", f"{a}.gather({d}, {a}.argmax({d}, True))", "{a}.bfloat16()", "{a} // 2", "{a} % 3"],
+            "i": [f"{a}.mean({dims}, {keep})", f"{a}.var({dims}, correction=0, keepdim={keep})", f"{a}.softmax({d})",
+                  f"{a}.log_softmax({d})", f"{a}.logsumexp({d})", "{a}.sigmoid()", "{a}.tanh() * {b}", "F.silu({a})", "{a} / 3",
+                  f"({a} - {a}.mean({dims}, True)) * ({a}.var({dims}, correction=0, keepdim=True) + 1).rsqrt() * {{b}}"],
+            "m": ["{a}.add_({b})", "{a}.mul_(2)", f"{a}{window}.fill_(3)", f"{a}{window}.neg_()", f"{a}.copy_({a}.flip({d}) + 0)",
+                  f"{a}.transpose({d}, {e}).sub_(1)", f"{a}.index_fill_({d}, {index}, 2)"],
+        }  # fmt: skip
+        kind = r.choice("ssssssxxiim")
+        text = r.choice(choices[kind])
+        b = self.partner(a) if "{b}" in text else a
+        exact = self.exact[a] and self.exact[b]
+        shared = b != a and self.values[a].untyped_storage()._cdata == self.values[b].untyped_storage()._cdata
+        if (kind != "s" and not exact) or (kind == "m" and (shared or _overlaps(self.values[a]))):
+            return
+        if self.grad and "bfloat16" in text:
+            return
+        if kind == "i":
+            self.epsilon = max(self.epsilon, torch.finfo((self.values[a].detach() * 1.0).dtype).eps)
+        self.record(text.format(a=a, b=b), exact and kind != "i", kind == "m")
+
+    def record(self, text, exact, mutates):
+        try:
+            value = eval(text, self.values)
+        except (RuntimeError, IndexError, TypeError, ValueError):
+            return
+        if value.numel() > 2 * MOST and not mutates:
+            return
+        name = f"t{len(self.lines)}"
+        finite = value.detach().double().nan_to_num(0, 0, 0).abs()
+        largest = finite.max().item() if value.numel() else 0
+        if value.is_floating_point():
+            epsilon = torch.finfo(value.dtype).eps
+            if largest * epsilon > 0.5 or not exact:
+                exact, self.epsilon = False, max(self.epsilon, epsilon)
+            if largest > 1e4 and value.dtype is torch.float16 and not mutates:
+                return
+        if mutates and not exact:
+            self.exact = dict.fromkeys(self.exact, False)
+        self.scale = max(self.scale, largest)
+        self.values[name], self.exact[name] = value, exact
+        self.lines.append(f"{name} = {text}")
+
+
+def _broadcasts(shape, target):
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1]))
+
+
+def _overlaps(tensor):
+    places = torch.arange(tensor.untyped_storage().nbytes()).as_strided(tensor.shape, tensor.stride())
+    return places.unique().numel() < tensor.numel()
+
+
+def random_program(random):
+    builder = _Builder(random)
+    builder.new_input()
+    for _ in range(random.randint(2, 12)):
+        builder.step()
+    names = list(builder.exact)
+    results = dict.fromkeys([names[-1], *(random.choice(names) for _ in range(random.randint(0, 3)))])
+    body = "".join(f"    {line}\n" for line in builder.lines)
+    source = f"def f({', '.join(f'x{k}' for k in range(len(builder.inputs)))}):\n{body}    return {', '.join(results)},"
+    return Program(builder.inputs, source, builder.scale, builder.epsilon)
