@@ -207,7 +207,8 @@ def _image_view(a: Value, shape: Shape, strides: Shape) -> Value:
     if order == sorted(order) or view_strides(a.shape, a.strides, shape) == strides:
         return prims.view(a, shape)
     ordered = prims.transpose(prims.view(a, shape), tuple(order))
-    return prims.transpose(prims.view(ordered, ordered.shape), tuple([order.index(dim) for dim in range(len(shape))]))
+    restrided = prims.view(prims.view(ordered, tuple([n for n in ordered.shape if n != 1])), ordered.shape)
+    return prims.transpose(restrided, tuple([order.index(dim) for dim in range(len(shape))]))
 
 
 def diagonal_dims(ndim: int, dim1: int, dim2: int) -> tuple[int, int]:

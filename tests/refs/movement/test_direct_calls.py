@@ -22,6 +22,13 @@ def test_reshape_copies_only_where_it_must():
     assert refs.reshape(base.T, -1).data_ptr() != base.data_ptr()
 
 
+@pytest.mark.parametrize("dim", range(4))
+def test_unsqueeze_keeps_the_strides_that_decide_the_memory_format(dim):
+    sequence = randn(1, 3, 2).transpose(1, 2)
+    ours, eager = refs.unsqueeze(sequence, dim), sequence.unsqueeze(dim)
+    assert torch.cat([ours, ours], 2).stride() == torch.cat([eager, eager], 2).stride()
+
+
 def test_factories_take_dtype_and_device_from_out():
     out = torch.empty(0, dtype=torch.float64)
     assert refs.full((2,), 0.1, out=out) is out
