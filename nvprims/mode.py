@@ -48,8 +48,7 @@ class TorchRefsNvfuserMode:
     @property
     def report(self) -> Report:
         """The kernels launched and the calls left to PyTorch so far, up to the last 100,000 steps."""
-        for interceptor, _ in self._blocks:
-            interceptor.queue.flush()
+        self.flush()
         report = Report()
         for task, event in list(self._log):
             half = report.forward if task < 0 else report.backward
@@ -58,6 +57,11 @@ class TorchRefsNvfuserMode:
             else:
                 half.fallbacks.append(as_fallback(event))
         return report
+
+    def flush(self) -> None:
+        """Launches all deferred work, as is needed before C++ code or another thread reads a result's memory."""
+        for interceptor, _ in self._blocks:
+            interceptor.queue.flush()
 
     def __enter__(self) -> "TorchRefsNvfuserMode":
         skips = self._skips

@@ -28,12 +28,14 @@ class _Operators(TorchDispatchMode):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if torch.Tag.inplace_view in op.tags:  # only the tensor's own shape changes, so nothing is computed
             return op(*args, **kwargs)
+        if op._schema.is_mutable and op.overloadpacket.__name__.startswith("_foreach_"):
+            torch.autograd.graph.increment_version(kwargs.get("out", args[0]))  # their kernels would have
         honour_lazy_bits()
         function = lookup(op)
         if function is None and is_composite(op):
             with self:
                 return decompose(op, args, kwargs)
-        return self.owner.run_operator(op, function, args, kwargs)
+        return self.owner._run_operator(op, function, args, kwargs)
 
 
 class TorchRefsMode(TorchFunctionMode):
@@ -66,7 +68,7 @@ class TorchRefsMode(TorchFunctionMode):
         finally:
             self._caller = outer
 
-    def run_operator(self, op: Any, function: Ref | None, args: tuple, kwargs: dict) -> Any:
+    def _run_operator(self, op: Any, function: Ref | None, args: tuple, kwargs: dict) -> Any:
         caller, reason = self._caller or op, ""
         if function is not None:
             if self.should_fallback_fn and self.should_fallback_fn(self, caller, function, args, kwargs):

@@ -48,8 +48,9 @@ class Interceptor(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Dynamo traces nothing under a dispatch mode anyway, and its wrapper would slow every call
+        return False  # torch's wrapper for this would slow every call
 
+    @hooks.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), describe_operator(op))
         observed = hooks.count_modes()

@@ -140,6 +140,7 @@ class Queue:
                 return True
         return False
 
+    @hooks.hidden_from_dynamo
     def flush(self) -> None:
         """Launches all that is queued. Whatever then runs on the current stream sees the results."""
         with self.lock:

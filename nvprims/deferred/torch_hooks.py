@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.utils.dlpack
-from torch._C._dynamo import guards
+from torch._C._dynamo import eval_frame, guards
 from torch.utils import _python_dispatch
 
 from prims.prim import Spec
@@ -33,7 +33,8 @@ _ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.Di
 # Ways to a tensor's memory that no dispatch mode sees, as (owner, names).
 TENSOR_READERS = (
     torch.Tensor,
-    "tolist numpy data_ptr const_data_ptr untyped_storage apply_ __repr__ __dlpack__",
+    "tolist numpy data_ptr const_data_ptr untyped_storage apply_ __repr__ __dlpack__ "
+    "__float__ __int__ __index__ __bool__ __complex__",  # `torch.tensor([a, b])` calls these with modes turned off
 )
 SYNCHRONISERS = [
     (torch.Tensor, "map_ map2_ tensor_split"),
@@ -57,6 +58,14 @@ _METHODS = {
 
 def quickest_call(op: Any) -> Callable[..., Any]:
     return _METHODS.get(str(op), op._op)
+
+
+def hidden_from_dynamo(function: Any) -> Any:
+    """Keeps `torch.compile` out of a function and all that it calls, at no cost per call and without importing it."""
+    frames: Any = eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_tracing_graph() -> bool:

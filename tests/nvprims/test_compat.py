@@ -80,7 +80,9 @@ def test_every_batch_norm_becomes_the_nvprim_and_keeps_its_update(spelling, x, e
     assert "nvprims.native_batch_norm.default" in targets(gm)
     assert left_as_aten(gm) == []
     ours, theirs = state(), state()
-    assert_close(executors.execute(gm, x, *ours, executor=executor), torch.native_batch_norm(x, *theirs, True, 0.1, 1e-5)[0])
+    assert_close(
+        executors.execute(gm, x, *ours, executor=executor), torch.native_batch_norm(x, *theirs, True, 0.1, 1e-5)[0]
+    )
     assert_close(ours, theirs)
 
 

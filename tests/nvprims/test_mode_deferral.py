@@ -54,6 +54,9 @@ READERS = {
     "repr": repr,
     "format": lambda t: f"{t} {t[0, 0]:.3f}",
     "bool": lambda t: bool(t[0, 0] > 0),
+    "floats in a list": lambda t: torch.tensor([t[0, 0], t[0, 1]]).tolist(),
+    "ints in a list": lambda t: torch.tensor(list((t[0] * 9).long())).tolist(),
+    "bools in a list": lambda t: torch.tensor(list(t.view(-1) > 1)).tolist(),
     "pickle": lambda t: pickle.loads(pickle.dumps(t)).tolist(),
     "deepcopy": lambda t: copy.deepcopy(t).tolist(),
     "dlpack": lambda t: torch.from_dlpack(t).tolist(),
@@ -262,6 +265,23 @@ def test_the_innermost_mode_decides(x, deferring):
     assert_close(c, torch.sin(torch.sin(x + 1) * 2))
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_does_not_compile_the_mode_itself(x, deferring):
+    graphs = []
+    compiled = torch.compile(lambda a: a.sin() * 2, backend=lambda gm, inputs: graphs.append(gm) or gm)
+    with deferring() as mode:
+        y = compiled(x + 1)
+    assert_close(y, (x + 1).sin() * 2)
+    assert (len(graphs), len(mode.report.graphs)) == (0, 1)
+
+
+def test_torch_func_transforms_give_eagers_results(x, deferring):
+    per_sample = torch.vmap(torch.func.grad(lambda a: (a.sin() * a).sum()))
+    with deferring():
+        got = per_sample(x + 1), torch.func.jvp(torch.exp, (x + 1,), (x,))
+    assert_close(got, (per_sample(x + 1), torch.func.jvp(torch.exp, (x + 1,), (x,))))
+
+
 def test_inference_mode_fuses_composite_operators(x, deferring):
     with torch.inference_mode(), deferring(strict=True):
         y = F.layer_norm(x.t().contiguous().to(torch.float64), (6,)).flatten()
@@ -278,8 +298,8 @@ def test_random_numbers_follow_the_seed_at_the_time_of_the_call(x, deferring):
     assert not torch.equal(first, other)
 
 
-def test_a_checkpoint_draws_the_same_mask_twice(x, deferring):
-    with deferring():
+def test_a_checkpoint_draws_the_same_mask_twice(x, deferring, executor):
+    with deferring(executor=executor):
         y = checkpoint(lambda a: F.dropout(a, 0.5), x.requires_grad_(), use_reentrant=False)
         y.sum().backward()
     assert 0 < (y == 0).sum() < y.numel()

@@ -9,7 +9,7 @@ from nvprims import ops
 INF, NAN = float("inf"), float("nan")
 ONE_TENSOR = [n for n in ops.__all__ if str(getattr(ops, n).overloads()) == "['default']"
               and len(getattr(ops, n).default._schema.arguments) == 1 and n != "view_of"]  # fmt: skip
-TWO_TENSORS = "add atan2 bitwise_and bitwise_or bitwise_xor div eq fmod ge gt le lt mul ne pow remainder sub".split()
+TWO_TENSORS = ["add", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "div", "eq", "fmod", "ge", "gt", "le", "lt", "mul", "ne", "pow", "remainder", "sub"]
 
 
 @pytest.fixture
@@ -123,7 +123,10 @@ def batch(device, dtype=torch.float32, affine=True, tracked=True):
     torch.manual_seed(0)
     input = torch.randn(4, 3, 2, 5, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
     weight, bias, mean, var = torch.rand(4, 3, device=device, dtype=dtype).add(0.5).unbind()
-    return [input, *[a.clone() if keep else None for a, keep in zip((weight, bias, mean, var), [affine] * 2 + [tracked] * 2)]]
+    return [
+        input,
+        *[a.clone() if keep else None for a, keep in zip((weight, bias, mean, var), [affine] * 2 + [tracked] * 2)],
+    ]
 
 
 @pytest.mark.parametrize("training, affine, tracked", [(True, True, True), (True, False, False), (False, False, True)])
