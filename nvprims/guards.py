@@ -13,7 +13,7 @@ from nvprims.guards_state import Place, State, lineage
 from refs.tracing.recorder import is_plain
 
 MISS = object()
-Entry = Callable[[Any, tuple, dict], Any]  # takes the function, its arguments and its keywords; may return MISS
+Entry = Callable[..., Any]  # takes the function, its arguments, its keywords and output tensors; may return MISS
 
 _PROBE = torch.empty(0, device="cpu")  # lets the tensor check see the thread's state when a call has no tensor
 

@@ -227,6 +227,12 @@ class State:
         self._code.update(codes)
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         self._learn([*names, *(text for code in codes for text in code.co_consts if type(text) is str)])
+        if not all(
+            callable(v) or type(v) is types.ModuleType for n in names if (v := fn.__globals__.get(n)) is not None
+        ):
+            # An attribute may be named like a global that changes all the time. Telling them apart is slow.
+            instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
+            names = list(dict.fromkeys(i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))))
         holder = self._hold(place, *_mapping_access(fn.__globals__, names))
         for name, value in holder.before.items():
             holder.children[name] = child = self._add(place, "{}.__globals__" + _item(name)[2:], value, name)

@@ -22,7 +22,7 @@ from refs.tracing.recorder import is_plain
 class Compiled(NamedTuple):
     entry: Entry
     report: Report
-    retry: bool = False  # whether it runs eagerly for a reason that may not hold a second time
+    fused: bool = True
 
 
 def eager_report(fn: Any, reason: str) -> Report:
@@ -42,27 +42,39 @@ def compile_call(fn: Any, args: tuple, kwargs: dict, options: Options, from_dyna
     traced = None
     try:
         traced = trace(fn, args, kwargs, state, source, read_scalars=from_dynamo)
-        return _compile(traced, state, source, options)
+        return _compile(traced, state, source, options, from_dynamo)
     except Untraceable as refusal:
         if options.strict:
             raise Unsupported(f"a strict run cannot be traced: {refusal}") from refusal
-        reason, retry = str(refusal), isinstance(refusal, SideEffect)
+        if isinstance(refusal, SideEffect):
+            return Compiled(call_eagerly, eager_report(fn, str(refusal)), fused=False)
+        reason = str(refusal)
     except Exception as failure:
         if options.strict or traced is not None:
             raise
-        reason, retry = f"tracing raised {type(failure).__name__}: {failure}", False  # eager will tell if it is real
+        reason = f"tracing raised {type(failure).__name__}: {failure}"  # the eager run tells whether the call is bad
+    return Compiled(_eager_entry(state), eager_report(fn, reason), fused=False)
+
+
+def call_eagerly(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _eager_entry(state: State) -> Entry:
+    """Eager is right whatever changes, so this guards only what may well make another call traceable."""
     source = Source()
     guards.guard_settings(source, uses_attention=False)
-    given = [p.value for p in state.found.values() if isinstance(p.value, torch.Tensor) and p.argument]
-    for place in state.places:  # eager is right whatever changes, so only what may make the call traceable counts
-        place.unsteady = not place.argument and place.name != "training" and place.value is not fn
+    for place in [place for place in state.places if place.name == "training" and type(place.value) is bool][:1]:
+        source.require(f"{source.variable(place)} is {place.value}")
+    state.places = [place for place in state.places if place.argument]
+    given = [p.value for p in state.found.values() if p.argument and isinstance(p.value, torch.Tensor)]
     given = [tensor for tensor in given if is_plain(tensor)]
     guards.guard_layouts(source, guards.guard_state(source, state, given), given)
     source.body.append("return fn(*args, **kwargs)")
-    return Compiled(source.build(), eager_report(fn, reason), retry)
+    return source.build()
 
 
-def _compile(traced: Trace, state: State, source: Source, options: Options) -> Compiled:
+def _compile(traced: Trace, state: State, source: Source, options: Options, from_dynamo: bool) -> Compiled:
     graph, tensors, report = traced.graph, traced.tensors, Report()
     guards.guard_settings(source, uses_attention=any(node.prim.kind is Kind.LIBRARY for node in graph.nodes))
     names = guards.guard_state(source, state, tensors)
@@ -76,7 +88,8 @@ def _compile(traced: Trace, state: State, source: Source, options: Options) -> C
     assign = f"{outputs}= " if outputs else ""
     misaligned = misaligned_among([*tensors, *traced.constants])
     if traced.differentiable:
-        step = Step(traced, options, misaligned, _reach(state, tensors) if traced.hides_gradients else None)
+        reach = _reach(state, tensors) if traced.hides_gradients else None
+        step = Step(traced, options, misaligned, reach, expect_loss=from_dynamo)
         report, call = step.report, "(fn, args, kwargs)" if traced.hides_gradients else "None"
         source.body.append(f"{assign}{source.constant(apply_step)}({source.constant(step)}, {call}, {inputs})")
     else:
@@ -106,8 +119,9 @@ def _reach(state: State, tensors: Sequence[torch.Tensor]) -> Entry:
 
 
 def _view(base: torch.Tensor, view: View) -> torch.Tensor:
-    base = base.detach() if base.requires_grad and not view.differentiable else base
-    return base.as_strided(view.spec.shape, view.spec.strides, base.storage_offset() + view.spec.offset)
+    base = base.detach() if base.requires_grad and not view.requires_grad else base
+    with torch.set_grad_enabled(view.differentiable or (torch.is_grad_enabled() and not view.requires_grad)):
+        return base.as_strided(view.spec.shape, view.spec.strides, base.storage_offset() + view.spec.offset)
 
 
 def _run_into(graph: Graph, program: Program, results: list[tuple[str, Any]]) -> Callable[..., list]:

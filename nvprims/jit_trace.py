@@ -26,8 +26,6 @@ from refs.core.value import Untraceable
 from refs.tracing.proxy import Proxy
 from refs.tracing.recorder import Input, Recorder
 
-LARGEST_GRAPH = 1_000_000  # prims
-
 _current = threading.local()
 
 
@@ -40,7 +38,8 @@ class View(NamedTuple):
 
     input: int
     spec: Spec  # its offset counts from the input's
-    differentiable: bool
+    requires_grad: bool
+    differentiable: bool  # a view made under `no_grad` still says that it requires a gradient
 
 
 @dataclass
@@ -70,6 +69,7 @@ def current_recorder() -> Recorder | None:
 
 def trace(fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool = False) -> Trace:
     """With `read_scalars`, the function may read its 0-dim CPU arguments."""
+    _refuse_distributed(fn, state)
     recorder = _current.recorder = Recorder()
     try:
         with torch_hooks.without_saving_hooks():
@@ -87,6 +87,17 @@ def trace(fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read
     if _finish(recorder, state):
         raise SideEffect("the function keeps a tensor in a Python object that outlives the call")
     return traced
+
+
+def _refuse_distributed(fn: Any, state: State) -> None:
+    """DDP and FSDP do their work in Python and C++ that must run on every call. Inside them, `jit` is at home."""
+    for place in state.found.values():
+        if isinstance(place.value, torch.nn.Module):
+            for kind in type(place.value).__mro__:
+                hooks_are_outside = kind.__name__ == "FSDPModule" and place.value is getattr(fn, "__self__", None)
+                wraps = kind.__module__.startswith(("torch.nn.parallel", "torch.distributed.fsdp"))
+                if wraps and not hooks_are_outside:
+                    raise Untraceable(f"it reaches a {kind.__name__}; jit the modules inside that instead")
 
 
 def _finish(recorder: Recorder, state: State) -> bool:
@@ -169,7 +180,7 @@ def _record(
         updates = [update for update in forward.updates if update.target.root is not node]
         forward = replace(forward, outputs=[*forward.outputs[:k], final, *forward.outputs[k + 1 :]], updates=updates)
 
-    differentiable = [k for k, proxy in enumerate(outputs) if proxy.requires_grad]
+    differentiable = [k for k, proxy in enumerate(outputs) if proxy.grad_fn is not None]
     cotangents, gradients = _differentiate(recorder, [outputs[k] for k in differentiable])
     if not gradients and differentiable:
         raise Untraceable("a result requires a gradient, but no input gets one from it")
@@ -180,8 +191,6 @@ def _record(
     if len(backward.effects) > len(forward.effects):
         raise Untraceable("backward calls an operator for its side effect")
     graph = replace(forward, inputs=inputs, outputs=[*forward.outputs, *backward.outputs])
-    if len(graph.nodes) > LARGEST_GRAPH:
-        raise Untraceable(f"the graph has {len(graph.nodes)} prims, and the limit is {LARGEST_GRAPH}")
     if state.names & {"manual_seed", "set_rng_state"} and recorder.draws:
         raise Untraceable("the function sets the state of the random generator that it draws from")
     written = {recorder.inputs[i] for i in recorder.mutated}
@@ -222,18 +231,20 @@ def _classify(proxy: Proxy, recorder: Recorder, outputs: list[Proxy]) -> tuple[s
     for i, each in sharing:
         if each.proxy is proxy:
             return "input", i
+    if proxy.requires_grad and proxy.is_leaf and proxy._base is None:
+        raise Untraceable("a result is a new leaf that requires a gradient")
     for i, each in sharing:
-        if each.node.dtype is value.dtype and (not proxy.requires_grad or _is_plain_view(proxy, each)):
+        if each.node.dtype is value.dtype and (proxy.grad_fn is None or _is_plain_view(proxy, each)):
             recorder.pinned |= len(sharing) > 1
             offset = value.spec.offset - each.node.spec.offset
-            return "view", View(i, value.spec._replace(offset=offset), proxy.requires_grad)
+            return "view", View(i, value.spec._replace(offset=offset), proxy.requires_grad, proxy.grad_fn is not None)
     outputs.append(proxy)
     return "output", len(outputs) - 1
 
 
 def _is_plain_view(proxy: Proxy, of: Input) -> bool:
     """Whether `as_strided` has the same derivative as the calls that made this view."""
-    if proxy._base is not of.proxy or not is_nested(of.node.shape, of.node.spec.strides) or proxy.grad_fn is None:
+    if proxy._base is not of.proxy or not is_nested(of.node.shape, of.node.spec.strides):
         return False
     node = proxy.grad_fn
     while node is not None and node is not of.proxy.grad_fn and node.next_functions:
@@ -290,7 +301,8 @@ def _differentiate(recorder: Recorder, outputs: list[Proxy]) -> tuple[list[Node]
 
 def _reached_directly(recorder: Recorder, outputs: list[Proxy]) -> list[tuple[int, Any]]:
     """Real tensors that are in autograd's graph beside their proxies, as a custom Function's arguments are."""
-    stack = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    with recorder:  # a view whose base was written since gets its history made again, by calling operators
+        stack = [output.grad_fn for output in outputs if output.grad_fn is not None]
     seen, reached = set(stack), []
     histories = {each.tensor.grad_fn for each in recorder.given.values()} - {None}
     while stack:

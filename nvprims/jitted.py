@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from executors.program import Options, Unsupported
 from nvprims import torch_hooks
 from nvprims.guards import MISS, Entry
-from nvprims.jit_entry import Compiled, compile_call, eager_report
+from nvprims.jit_entry import Compiled, call_eagerly, compile_call, eager_report
 from nvprims.jit_module import JittedModule, wrap_module
 from nvprims.jit_trace import current_recorder
 from nvprims.report import Report
@@ -22,7 +22,7 @@ from refs.core.value import convert_leaves
 
 MOST_SIGNATURES = 256  # of one function
 MOST_VARIANTS = 8  # of one signature: they differ in strides, alignment, settings or captured state
-_RETRIES = 2
+_ATTEMPTS = 3  # in a row, to trace a function that changes Python state: it may just have been filling a cache
 
 # Tracing reads and may restore Python state that functions share, so only one thread traces at a time.
 _tracing = threading.RLock()
@@ -60,9 +60,19 @@ def _miss(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
 
 
 class Jitted:
-    """What `jit` makes of a function. `report` describes the latest call."""
+    """What `jit` makes of a function."""
 
-    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_retries", "report", "__dict__", "__weakref__")
+    # In slots, the cache is out of the way of guards, which look at `__dict__` when one jitted function calls another.
+    __slots__ = (
+        "_options",
+        "_from_dynamo",
+        "_latest",
+        "_entries",
+        "_side_effects",
+        "_report",
+        "__dict__",
+        "__weakref__",
+    )
     __wrapped__: Callable[..., Any]
 
     def __init__(self, fn: Callable[..., Any], options: Options, from_dynamo: bool = False) -> None:
@@ -70,8 +80,8 @@ class Jitted:
         self._options, self._from_dynamo = options, from_dynamo
         self._latest: Entry = _miss
         self._entries: OrderedDict[Hashable, list[Compiled]] = OrderedDict()
-        self._retries = _RETRIES
-        self.report = Report()
+        self._side_effects: dict[Hashable, tuple[int, Report]] = {}  # by the types of the arguments
+        self._report = Report()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -88,7 +98,7 @@ class Jitted:
         convert_leaves(out, torch.Tensor, targets.append)
         if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
             raise RuntimeError("into() cannot write to a tensor that requires a gradient")
-        result = self._latest(self.__wrapped__, args, kwargs, targets)  # type: ignore[call-arg]
+        result = self._latest(self.__wrapped__, args, kwargs, targets)
         values: list[torch.Tensor] = []
         convert_leaves(self._search(args, kwargs, targets) if result is MISS else result, torch.Tensor, values.append)
         wanted, given = ([(tuple(t.shape), t.dtype) for t in tensors] for tensors in (values, targets))
@@ -106,30 +116,47 @@ class Jitted:
         if other := torch_hooks.interception():
             if self._options.strict:
                 raise Unsupported(f"a strict run cannot be fused under {other}")
-            self.report, self._latest = eager_report(fn, f"it is called under {other}"), _miss
+            self._report, self._latest = eager_report(fn, f"it is called under {other}"), _miss
             return fn(*args, **kwargs)
         signature = _signature((args, kwargs))
         for compiled in self._entries.get(signature, ()):
-            self._latest, self.report = compiled.entry, compiled.report
-            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:  # type: ignore[call-arg]
+            self._latest, self._report = compiled.entry, compiled.report
+            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
                 return result
+        kinds = (*map(type, args), *kwargs, *map(type, kwargs.values()), torch.is_grad_enabled())
+        count, report = self._side_effects.get(kinds, (0, None))
+        if report is not None and count >= _ATTEMPTS:
+            self._report, self._latest = report, _miss
+            return fn(*args, **kwargs)
         with _tracing:
             compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo)
-            self.report, self._latest = compiled.report, _miss
-            if compiled.retry and self._retries:
-                self._retries -= 1
-            else:
-                self._entries[signature] = [compiled, *self._entries.pop(signature, ())][:MOST_VARIANTS]
-                self._latest = compiled.entry
-                if len(self._entries) > MOST_SIGNATURES:
-                    self._entries.popitem(last=False)
-        if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:  # type: ignore[call-arg]
+            self._report, self._latest = compiled.report, _miss
+            self._side_effects.pop(kinds, None)
+            if compiled.entry is call_eagerly and len(self._side_effects) < MOST_SIGNATURES:
+                self._side_effects[kinds] = count + 1, compiled.report
+            elif compiled.fused:
+                self._keep(signature, compiled)
+        if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
+            if not compiled.fused and compiled.entry is not call_eagerly:  # only now is the call known to be good
+                self._keep(signature, compiled)
             return result
         reason = "state that it can reach changed while it was traced"  # by another thread, or by a library
         if self._options.strict:
             raise Unsupported(f"a strict run cannot be fused: {reason}")
-        self.report = eager_report(fn, reason)
+        self._report = eager_report(fn, reason)
         return fn(*args, **kwargs)
+
+    def _keep(self, signature: Hashable, compiled: Compiled) -> None:
+        with _tracing:
+            self._entries[signature] = [compiled, *self._entries.pop(signature, ())][:MOST_VARIANTS]
+            self._latest, self._report = compiled.entry, compiled.report
+            if len(self._entries) > MOST_SIGNATURES:
+                self._entries.popitem(last=False)
+
+    @property
+    def report(self) -> Report:
+        """What the latest call ran."""
+        return self._report
 
     @property
     def __code__(self) -> types.CodeType:  # torch.export asks a module's `forward` for it

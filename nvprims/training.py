@@ -17,9 +17,10 @@ from nvprims import torch_hooks
 from nvprims.jit_trace import Trace
 from nvprims.report import Report
 from nvprims.training_cotangents import specialise
-from nvprims.training_split import split
+from nvprims.training_split import is_call, split
 from nvprims.training_unfused import Unfused
-from prims.graph import INPUT, Node
+from prims.graph import INPUT, PICK, Graph, Node
+from prims.layout import same_strides
 from prims.printing import describe
 from refs.core.value import Untraceable
 from refs.tracing.recorder import is_plain
@@ -30,7 +31,10 @@ _MOST_LAYOUTS = 16  # of the cotangents, for one graph
 class Step:
     """All that is the same for every call of one entry. It holds no tensor."""
 
-    def __init__(self, traced: Trace, options: Options, misaligned: Sequence[int], reach: Callable | None) -> None:
+    def __init__(
+        self, traced: Trace, options: Options, misaligned: Sequence[int], reach: Callable | None, expect_loss: bool
+    ) -> None:
+        """With `expect_loss`, backward is first built for the case that only 0-dim outputs, if any, get cotangents."""
         graph = settle(traced.graph, options)
         mutated = {graph.inputs[i] for i in traced.mutated}
         halves = forward, backward, saved = split(graph, traced.outputs, len(traced.differentiable), mutated)
@@ -40,38 +44,56 @@ class Step:
         self.inputs, self.outputs = len(forward.inputs), traced.outputs
         self.differentiable, self.with_gradient = traced.differentiable, traced.with_gradient
         self.constant = [k for k in range(self.outputs) if k not in self.differentiable]
-        position = {node: i for i, node in reversed(list(enumerate([*forward.inputs, *forward.outputs])))}
+        ends = [*forward.inputs, *forward.outputs]
+        position = {node: i for i, node in enumerate(ends)}
+        position |= {forward.outputs[k]: self.inputs + k for k in self.differentiable}  # those have a history
+        position |= {node: i for i, node in enumerate(forward.inputs)}
         self.positions = [position[node] for node in saved]  # among forward's inputs, then its outputs
         self.misaligned = [k for k, i in enumerate(self.positions) if i in misaligned]
-
-        # Neither waits for its kernels, so they are built side by side.
-        self.forward = compile_graph(forward, options, misaligned)
-        program = compile_graph(backward, options, self.misaligned)
-        usual = tuple([(node.spec.strides, False) for node in backward.inputs[len(saved) :]])
-        self._backwards: dict[tuple, tuple[Program, list[int]]] = {usual: (program, self.with_gradient)}
-        self.unfused = Unfused(traced, halves, reach)
+        # A result of PyTorch's may lie otherwise than its shape rule said. That matters if a kernel reads it.
+        read = {operand for node in backward.nodes if not is_call(node) for operand in node.operands}
+        self.unchecked = [k for k, node in enumerate(saved) if node.prim is PICK and backward.inputs[k] in read]
 
         # Autograd forbids writing to a view that a Function returns. Only outputs that share memory need that.
-        roots = [node.root for node in forward.outputs[: self.outputs]]
-        users = Counter(roots)
-        self.alone = [k for k, root in enumerate(roots) if root.prim is not INPUT and users[root] == 1]
+        outputs = forward.outputs[: self.outputs]
+        users = Counter(node.root for node in outputs)
+        self.alone = [k for k, node in enumerate(outputs) if node.root.prim is not INPUT and users[node.root] == 1]
+        self.repeated = [k for k, node in enumerate(outputs) if position[node] != self.inputs + k]
+
+        # Neither half waits for its kernels, so they are built side by side.
+        self.forward = compile_graph(forward, options, misaligned)
+        self._cotangents = [node.spec for node in backward.inputs[len(saved) :]]
+        self._backwards: dict[tuple, tuple[Program, list[int], Graph]] = {}
+        has_loss = expect_loss and any(not spec.shape for spec in self._cotangents)
+        expected = tuple([None if has_loss and spec.shape else (spec.strides, False) for spec in self._cotangents])
+        program, _, compiled = self._compile_backward(expected)
+        self.unfused = Unfused(traced, halves, reach)
 
         kept = [node for node in saved if node.prim is not INPUT]
         self.report = Report(saved=[describe(n.spec) for n in kept], saved_bytes=sum(n.nbytes for n in kept))
         self.report.forward.add(forward, self.forward)
-        self.report.backward.add(backward, program)
+        self.report.backward.add(compiled, program)
 
-    def backward_for(self, cotangents: list[Any]) -> tuple[Program, list[int]]:
-        """The program for these cotangents, and the inputs whose gradients it returns."""
+    def backward_for(self, cotangents: list[Any]) -> tuple[Program, list[int], Graph]:
+        """The program for these cotangents, the inputs whose gradients it returns, and its graph."""
         key = tuple([c if c is None else (c.stride(), c.data_ptr() & 15 != 0) for c in cotangents])
-        found = self._backwards.get(key)
+        return self._backwards.get(key) or self._compile_backward(key)
+
+    def _compile_backward(self, key: tuple) -> tuple[Program, list[int], Graph]:
+        """`key` has None for a missing cotangent, else its strides and whether it is misaligned."""
+        if len(self._backwards) >= _MOST_LAYOUTS:
+            self._backwards = {}
+        usual = [
+            (spec.strides, layout[1]) if layout and same_strides(spec.shape, layout[0], spec.strides) else layout
+            for layout, spec in zip(key, self._cotangents)
+        ]
+        found = self._backwards.get(tuple(usual))
         if found is None:
-            graph, remain = specialise(self.backward_graph, [layout and layout[0] for layout in key])
-            present = enumerate((layout for layout in key if layout), len(self.saved))
+            graph, remain = specialise(self.backward_graph, [layout and layout[0] for layout in usual])
+            present = enumerate((layout for layout in usual if layout), len(self.saved))
             program = compile_graph(graph, self.options, [*self.misaligned, *(i for i, (_, odd) in present if odd)])
-            if len(self._backwards) >= _MOST_LAYOUTS:
-                self._backwards = {}
-            found = self._backwards[key] = program, [i for i, kept in zip(self.with_gradient, remain) if kept]
+            found = program, [i for i, kept in zip(self.with_gradient, remain) if kept], graph
+        self._backwards[key] = self._backwards[tuple(usual)] = found
         return found
 
 
@@ -82,6 +104,8 @@ class Fused(torch.autograd.Function):
         for k in step.alone:
             if results[k]._is_view():
                 results[k] = results[k].detach()
+        for k in step.repeated:  # each output needs a tensor object of its own, to have a history of its own
+            results[k] = results[k].detach() if k in step.constant else results[k].view_as(results[k])
         everything = [*inputs, *results]
         ctx.save_for_backward(*[everything[i] for i in step.positions])
         ctx.set_materialize_grads(False)
@@ -98,13 +122,13 @@ class Fused(torch.autograd.Function):
         step: Step = ctx.step
         cotangents = [arrived[k] for k in step.differentiable]
         inputs = list(ctx.saved_tensors)
-        if ctx.hooked:
-            inputs = [_as_saved(t, step.saved[k], k in step.misaligned) for k, t in enumerate(inputs)]
+        for k in range(len(inputs)) if ctx.hooked else step.unchecked:
+            inputs[k] = _as_saved(inputs[k], step.saved[k], k in step.misaligned)
         if torch.is_grad_enabled() or torch_hooks.interception() or not all(map(_is_ordinary, cotangents)):
             held = [(ref(), version) for ref, version in ctx.held] if ctx.hooked else ctx.held
             positions, gradients = step.unfused.run(inputs, cotangents, held, ctx.call)
         else:
-            program, positions = step.backward_for(cotangents)
+            program, positions, _ = step.backward_for(cotangents)
             if not torch_hooks.graph_is_retained():
                 ctx.maybe_clear_saved_tensors()
                 ctx.held, ctx.call = [], None
@@ -124,9 +148,11 @@ def _is_ordinary(cotangent: Any) -> bool:
 
 
 def _as_saved(tensor: torch.Tensor, node: Node, misaligned: bool) -> torch.Tensor:
-    """A hook may hand back a copy that lies differently in memory."""
+    """The tensor in the layout that backward was built for. A hook may hand back a copy in another."""
     shape, _, _, strides, _ = node.spec
-    if tensor.shape != shape or (tensor.stride() == strides and (misaligned or not tensor.data_ptr() & 15)):
+    if tensor is None or tensor.shape != shape:  # a library's workspace, which only that library reads
+        return tensor
+    if same_strides(shape, tensor.stride(), strides) and (misaligned or not tensor.data_ptr() & 15):
         return tensor
     copy = tensor.new_empty_strided(shape, strides)
     distinct = tuple([slice(None) if stride else slice(1) for stride in strides])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import prims
 from nvprims.training_cut import SINK, SOURCE, Network
 from prims.graph import INPUT, PICK, Graph, Node, ancestors
+from prims.layout import contiguous_strides
 from prims.prim import Kind, substitute
 
 
@@ -22,7 +23,7 @@ class Halves(NamedTuple):
     saved: list[Node]  # as nodes of `forward`
 
 
-def _is_call(node: Node) -> bool:
+def is_call(node: Node) -> bool:
     """Whether PyTorch runs it, so that its operands and results are in memory."""
     return node.prim.kind in (Kind.LIBRARY, Kind.GRAPH) and node.prim not in (INPUT, PICK)
 
@@ -44,8 +45,8 @@ def _carried(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
     carried: set[Node] = set()
     links: set[Node] = set()
     for node in nodes:
-        level[node] = max((level[operand] for operand in node.operands), default=0) + _is_call(node)
-        if _is_call(node) or node.prim is PICK or node.root is not node:
+        level[node] = max((level[operand] for operand in node.operands), default=0) + is_call(node)
+        if is_call(node) or node.prim is PICK or node.root is not node:
             continue
         for root in (operand.root for operand in node.operands):
             if root.numel < node.numel or not level[root]:
@@ -64,9 +65,9 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
     done = set(forward.nodes)
     wanted = {operand.root for node in late for operand in node.operands} - late
     carried, links = _carried(forward.nodes)
-    in_memory = {operand.root for node in forward.nodes if _is_call(node) for operand in node.operands} | carried
+    in_memory = {operand.root for node in forward.nodes if is_call(node) for operand in node.operands} | carried
     in_memory |= {node.root for node in forward.outputs}
-    for_calls = {operand.root for node in late if _is_call(node) for operand in node.operands}
+    for_calls = {operand.root for node in late if is_call(node) for operand in node.operands}
 
     def is_fixed(node: Node) -> bool:
         return node.prim in (INPUT, PICK) or node in links or (node in done and _is_costly(node))
@@ -98,10 +99,12 @@ def split(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]
     gradients, done = graph.outputs[outputs:], set(forward.nodes)
     late = set(graph.inputs[first:])  # what must run in backward. That includes calls which checkpointing repeats.
     for node in graph.nodes:
-        must_wait = _is_call(node) or node.prim is prims.seed or any(operand in late for operand in node.operands)
+        must_wait = is_call(node) or node.prim is prims.seed or any(operand in late for operand in node.operands)
         if node not in done and must_wait:
             late.add(node)
-    ends = [node if node.root in late else Node(prims.clone, (node, _own_strides(node))) for node in gradients]
+    ends = [
+        node if node.root in late else Node(prims.clone, (node, contiguous_strides(node.shape))) for node in gradients
+    ]
     late.update(ends)
     again = _choose(graph, forward, late, mutated)
 
@@ -122,7 +125,3 @@ def split(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]
     saved = [Node(prims.clone, (node, node.spec.strides)) if node in mutated else node for node in saved]
     extra = [node for node in saved if node.prim is not INPUT and node not in forward.outputs]
     return Halves(replace(forward, outputs=[*forward.outputs, *extra]), backward, saved)
-
-
-def _own_strides(node: Node) -> tuple[int, ...]:
-    return node.spec.contiguous(node.shape, node.dtype, node.spec.device).strides

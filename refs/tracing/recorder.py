@@ -37,6 +37,8 @@ from refs.tracing.tracer import Traced, Tracer
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 
+LARGEST_GRAPH = 1_000_000  # prims
+
 _READS = "tolist numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ apply_ map_ map2_"
 _MEMORY = "data_ptr const_data_ptr untyped_storage storage is_set_to share_memory_ is_shared is_pinned"
 _REFUSED: dict[Any, str] = {
@@ -178,6 +180,8 @@ class Recorder(Tracer):
             location = _user_line() if self.location is None else self.location
             self._locations.setdefault(forward_call_number(), location)
         self.origin = Origin(str(op), location)
+        if len(self._known) > LARGEST_GRAPH:
+            raise Untraceable(f"the graph has more than {LARGEST_GRAPH} prims")
         if (op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
             return self.wrap(self._literal(args[0]))
         operands: list[Proxy] = []

@@ -222,3 +222,17 @@ def test_a_first_call_imports_neither_dynamo_nor_sympy():
         "assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_test_of_numbers_that_depend_on_no_input_is_traced(x):
+    def fn(x):
+        return x + 1 if (torch.arange(x.shape[1], device=x.device).diff() == 1).all() else x
+
+    assert_close(jit(fn, strict=True)(x), x + 1)
+
+
+def test_an_oversized_graph_is_refused(x, monkeypatch):
+    monkeypatch.setattr("refs.tracing.recorder.LARGEST_GRAPH", 10)
+    fast = jit(lambda x: functools.reduce(torch.add, [x] * 20))
+    assert_close(fast(x), x * 20)
+    assert "more than 10 prims" in reasons(fast)

@@ -262,3 +262,36 @@ def test_the_cut_is_the_cheapest():
         sides = [network.sink_side(), *({SINK, *c} for n in range(7) for c in itertools.combinations(inner, n))]
         costs = [sum(cost for tail, head, cost in edges if tail not in side and head in side) for side in sides]
         assert costs[0] == min(costs)
+
+
+def test_outputs_that_are_one_value_keep_their_own_histories(leaf):
+    def fn(x):
+        y = x.exp()
+        return y.detach(), y, Reverse.apply(y), y.detach()
+
+    x = leaf(5)
+    agree(fn, x, loss=lambda ys: (ys[0] * ys[1] + ys[2].square() * ys[3]).sum())
+    assert [y.requires_grad for y in jit(fn)(x)] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_recorded_when_gradients_are_off(leaf, context):
+    def fn(x):
+        return x[1:], x.detach()[1:], (x * 2).t()
+
+    x, fast = leaf(3, 3), jit(fn, strict=True)
+    fast(x)
+    with context():
+        got, expected = fast(x), fn(x)
+    assert_close(got, expected)
+    assert [(y.requires_grad, y.grad_fn) for y in got] == [(y.requires_grad, y.grad_fn) for y in expected]
+
+
+def test_changing_a_view_of_a_saved_result_is_noticed(leaf, executor):
+    y = nvprims.jit(lambda x: x.softmax(0).view(2, 2), executor=executor)(x := leaf(4))
+    try:
+        (gradient,) = torch.autograd.grad(y.mul_(2)[0, 0], x)
+    except RuntimeError as failure:
+        assert "modified by an inplace operation" in str(failure)
+    else:
+        assert_close(gradient, torch.autograd.grad(x.softmax(0)[0] * 2, x)[0])
