@@ -170,6 +170,8 @@ def _record(
         raise SideEffect(change)
     result = Result(returned, source, state, {id(copy): original for original, copy in copies.values()})
     returned_proxies = [recorder.proxy(tensor) for tensor in result.tensors]
+    with recorder.recording():  # a view whose base was written since gets its history anew, by calling operators
+        _ = [proxy.grad_fn for proxy in returned_proxies]
     outputs: list[Proxy] = []
     results = [_classify(proxy, recorder, outputs) for proxy in returned_proxies]
     assigned = _updated_with_gradient(recorder, outputs)
@@ -301,8 +303,7 @@ def _differentiate(recorder: Recorder, outputs: list[Proxy]) -> tuple[list[Node]
 
 def _reached_directly(recorder: Recorder, outputs: list[Proxy]) -> list[tuple[int, Any]]:
     """Real tensors that are in autograd's graph beside their proxies, as a custom Function's arguments are."""
-    with recorder:  # a view whose base was written since gets its history made again, by calling operators
-        stack = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    stack = [output.grad_fn for output in outputs if output.grad_fn is not None]
     seen, reached = set(stack), []
     histories = {each.tensor.grad_fn for each in recorder.given.values()} - {None}
     while stack:

@@ -295,3 +295,13 @@ def test_changing_a_view_of_a_saved_result_is_noticed(leaf, executor):
         assert "modified by an inplace operation" in str(failure)
     else:
         assert_close(gradient, torch.autograd.grad(x.softmax(0)[0] * 2, x)[0])
+
+
+def test_a_view_of_a_tensor_written_later_has_the_new_history(leaf):
+    def fn(x):
+        y = x * 2
+        view = y.t()[1:]
+        y.sin_()
+        return view
+
+    agree(fn, leaf(3, 4))
