@@ -94,7 +94,7 @@ def choose_boundaries(prepared: Prepared) -> Boundaries:
         views = len({operand for operand in node.operands if operand.root is not operand})
         fanout = node.args[0].numel // max(node.numel, 1) if node in prepared.unrolled else max(views, 1)
         weight[node] = max((weight[root] for root in roots), default=1) * (fanout if len(set(roots)) == 1 else 1)
-        if node.prim in _COSTLY or not costly.isdisjoint(roots):
+        if (node.prim in _COSTLY and node.dtype.is_floating_point) or not costly.isdisjoint(roots):
             costly.add(node)
         operations, times = inlined[node].bit_count(), shared.get(node, 0)
         read_bytes = sum(min(a.nbytes, node.numel * a.dtype.itemsize) for a in reads[node] if isinstance(a.spec, Spec))

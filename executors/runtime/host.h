@@ -87,7 +87,6 @@ unsigned floats_to_bfloats(float low, float high);
 
 float quick_exp2(float x);
 float quick_reciprocal(float x);
-float near_exp2(float x);
 float near_quotient(float a, float b);
 float maximum(float a, float b);
 float minimum(float a, float b);

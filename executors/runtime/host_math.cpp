@@ -38,7 +38,6 @@ unsigned floats_to_bfloats(float low, float high) { return float_to_bfloat(low) 
 static float flushed(float x) { return fabsf(x) < FLT_MIN ? copysignf(0, x) : x; }
 float quick_exp2(float x) { return flushed(exp2f(x)); }
 float quick_reciprocal(float x) { return flushed(1 / flushed(x)); }
-float near_exp2(float x) { return exp2f(x); }
 float near_quotient(float a, float b) { return a / b; }
 
 // The instructions put -0 below +0.

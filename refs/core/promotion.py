@@ -115,6 +115,8 @@ def _apply(formula: Callable[..., Value], operands: list[Any], promotion: Promot
     result = formula(*prepared)
     if compute is not dtype and category(result.dtype) in "fc":
         result = demote(result, dtype if result.dtype.is_complex or not dtype.is_complex else dtype.to_real())
+    if device.type == "cpu":  # there eager casts its operands first, which makes them dense
+        tensors = [a if a.dtype is dtype or 0 not in a.strides else to_dtype(a, dtype) for a in tensors]
     strides = result_strides(shape, tensors)
     if result.shape != shape or result.strides != strides or any(result is a for a in prepared):
         result = prims.clone(broadcast(result, shape), strides)

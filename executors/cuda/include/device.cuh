@@ -112,8 +112,7 @@ NV_DEVICE unsigned short floats_to_e4m3(float low, float high) {
 // The special function unit: errors of about 2^-22, and subnormal numbers count as zero.
 NV_DEVICE float quick_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 NV_DEVICE float quick_reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
-// The same errors, but subnormal numbers are kept.
-NV_DEVICE float near_exp2(float x) { float y; asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+// The same error, but subnormal numbers are kept.
 NV_DEVICE float near_quotient(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 
 // NaN wins, as in torch.maximum.
