@@ -59,7 +59,7 @@ def _describe_tensors(tensors: list[torch.Tensor]) -> list[Hashable]:
     ]
 
 
-def _open(item: Any) -> tuple[Hashable, list[Any]]:
+def _open(item: Any) -> tuple[Any, list[Any]]:
     """What kind of object this is, and the objects that it leads to."""
     if isinstance(item, (tuple, list, set, frozenset)):
         return type(item), list(item)

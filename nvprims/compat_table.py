@@ -11,7 +11,13 @@ from nvprims import ops
 from prims.layout import Shape, same_strides
 from prims.prim import Prim
 
-_SAME_NAME = ["abs", "acos", "add", "asin", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "broadcast_in_dim", "ceil", "convert_element_type", "cos", "cosh", "div", "eq", "erf", "erfc", "exp", "expm1", "floor", "fmod", "le", "lgamma", "log", "log10", "log1p", "log2", "lt", "mul", "ne", "neg", "pow", "round", "rsqrt", "sin", "sinh", "sqrt", "sub", "tan", "tanh", "transpose", "trunc", "where", "sum", "amax", "amin"]
+_SAME_NAME = [
+    "abs", "acos", "add", "asin", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "broadcast_in_dim", "ceil", "convert_element_type", "cos", "cosh", "div", "eq", "erf", "erfc",
+    "exp", "expm1", "floor", "fmod", "le", "lgamma", "log", "log10", "log1p", "log2", "lt", "mul", "ne", "neg",
+    "pow", "round", "rsqrt", "sin", "sinh", "sqrt", "sub", "tan", "tanh", "transpose", "trunc", "where", "sum",
+    "amax", "amin",
+]  # fmt: skip
 
 
 def lay_out(a: torch.Tensor, strides: Shape) -> torch.Tensor:

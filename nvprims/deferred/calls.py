@@ -145,7 +145,8 @@ def probe(
         call.refusal = Fallback(name, str(reason))
     except Exception as failure:  # PyTorch will raise its own error, at the caller's line
         call.refusal, call.raised = Fallback(name, f"its ref raised {failure!r}"), True
-    call.on_host_scalars = all(not a.shape and a.device.type == "cpu" for a in (*tensors, *call.results))
+    involved: list[Any] = [*tensors, *call.results]
+    call.on_host_scalars = all(not a.shape and a.device.type == "cpu" for a in involved)
     return call
 
 

@@ -18,9 +18,12 @@ class Role(Enum):
     COMPUTE = auto()  # may join the queue, if it has a ref
 
 
-_METADATA = frozenset(
-    ["_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "is_same_size", "is_pinned", "is_set_to", "_has_same_storage_numel", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_", "_assert_tensor_metadata"]
-)
+_METADATA = {
+    "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "empty", "empty_like", "empty_strided",
+    "empty_permuted", "new_empty", "new_empty_strided", "is_same_size", "is_pinned", "is_set_to",
+    "_has_same_storage_numel", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "detach_", "t_",
+    "transpose_", "squeeze_", "unsqueeze_", "as_strided_", "_assert_tensor_metadata",
+}  # fmt: skip
 _READS = frozenset(["_local_scalar_dense", "equal", "record_stream", "set_", "resize_", "resize_as_", "_pin_memory"])
 
 # Optimizers pass these a new learning rate or bias correction at every step.
@@ -28,15 +31,15 @@ _SCALED = frozenset(["add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"])
 
 
 class Operator:
-    """`writes` is true if the call may change an argument, and `opaque` if it may reach tensors that it is not given."""
+    """It `writes` if it may change an argument, and is `opaque` if it may reach tensors that it is not given."""
 
     __slots__ = ("op", "run", "role", "composite", "writes", "opaque", "joins", "scaled", "unversioned", "left")
 
     def __init__(self, op: OpOverload) -> None:
         name, schema, aten = op.overloadpacket.__name__, op._schema, op.namespace == "aten"
         self.op, self.run, self.composite = op, quickest_call(op), is_composite(op)
-        is_view = op.is_view and not self.composite
-        if op.namespace in ("prim", "profiler") or (op.namespace in ("aten", "nvprims") and is_view) or aten and name in _METADATA:
+        is_view = op.is_view and not self.composite and op.namespace in ("aten", "nvprims")
+        if is_view or op.namespace in ("prim", "profiler") or (aten and name in _METADATA):
             self.role = Role.METADATA
         elif aten and name in _READS:
             self.role = Role.READ

@@ -38,7 +38,7 @@ class Buffer:
 
     __slots__ = ("storage", "dtype", "number", "views", "dirty")
 
-    def __init__(self, storage: Any, dtype: torch.dtype, number: int, views: dict[tuple[str, int], int] | None) -> None:
+    def __init__(self, storage: Any, dtype: torch.dtype, number: int, views: dict[tuple, int] | None) -> None:
         self.storage, self.dtype, self.number = weak(storage), dtype, number
         self.views, self.dirty = views, views is None
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import torch.utils.dlpack
-from torch._C._dynamo import eval_frame, guards
 from torch.utils import _python_dispatch
 
 from prims.prim import Spec
@@ -62,7 +61,7 @@ def quickest_call(op: Any) -> Callable[..., Any]:
 
 def hidden_from_dynamo(function: Any) -> Any:
     """Keeps `torch.compile` out of a function and all that it calls, at no cost per call and without importing it."""
-    frames: Any = eval_frame
+    frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -96,8 +95,8 @@ def allocator(spec: Spec) -> Callable[[], torch.Tensor]:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     if device.type == "cpu":
-        return lambda: guards._empty_strided_cpu(shape, strides, dtype)
+        return lambda: _C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)
     if device.type != "cuda":
         return anywhere
-    quick, index = guards._empty_strided_cuda, device.index
+    quick, index = _C._dynamo.guards._empty_strided_cuda, device.index
     return lambda: quick(shape, strides, dtype) if _current_device() == index else anywhere()

@@ -9,7 +9,10 @@ from nvprims import ops
 INF, NAN = float("inf"), float("nan")
 ONE_TENSOR = [n for n in ops.__all__ if str(getattr(ops, n).overloads()) == "['default']"
               and len(getattr(ops, n).default._schema.arguments) == 1 and n != "view_of"]  # fmt: skip
-TWO_TENSORS = ["add", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "div", "eq", "fmod", "ge", "gt", "le", "lt", "mul", "ne", "pow", "remainder", "sub"]
+TWO_TENSORS = [
+    "add", "atan2", "bitwise_and", "bitwise_or", "bitwise_xor", "div", "eq", "fmod", "ge", "gt", "le", "lt", "mul",
+    "ne", "pow", "remainder", "sub",
+]  # fmt: skip
 
 
 @pytest.fixture
