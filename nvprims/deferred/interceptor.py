@@ -162,10 +162,10 @@ def _find_call(
     floats: list[float] | None = [] if variable_floats else None
     sign(args, key, tensors, floats)
     if kwargs:
+        if (device := kwargs.get("device")) is not None and device.index is None and device.type == "cuda":
+            kwargs = {**kwargs, "device": torch.device("cuda", torch.cuda.current_device())}
         key += kwargs
         sign(kwargs.values(), key, tensors, floats)
-        if (device := kwargs.get("device")) is not None and device.index is None and device.type == "cuda":
-            key.append(torch.cuda.current_device())
     signature = tuple(key)
     call = CALLS.get(signature)
     if call is None:
