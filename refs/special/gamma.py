@@ -23,7 +23,7 @@ def _is_whole(x: Value) -> Value:
 
 
 def _is_odd(x: Value) -> Value:
-    return prims.fmod(x, 2) != 0
+    return abs(prims.fmod(x, 2)) == 1
 
 
 @ref("digamma", out=True)

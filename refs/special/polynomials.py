@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 import prims
-from refs.core.promotion import Promotion
+from refs.core.promotion import Promotion, to_dtype
 from refs.core.registry import Ref, ref
 from refs.core.value import Value
 from refs.pointwise.operands import binary, require
@@ -54,8 +54,10 @@ def _chebyshev(kind: str, shifted: bool = False) -> Formula:
 def _hermite(scale: int) -> Formula:
     def formula(x: Value, n: Value) -> Value:
         too_high = n > (512 if x.dtype is torch.float64 else 128)  # where eager gives up
-        value = prims.recurrence(prims.where(too_high, 0, n), scale * x, scale * x, 0, 0, scale, 0)
-        return prims.where(too_high, math.nan, value)
+        # The terms cancel, and eager's fused multiply-adds lose less to that than float32 steps would.
+        degree, first = to_dtype(prims.where(too_high, 0, n), torch.float64), to_dtype(scale * x, torch.float64)
+        value = prims.recurrence(degree, first, first, 0, 0, scale, 0)
+        return prims.where(too_high, math.nan, to_dtype(value, x.dtype))
 
     return formula
 

@@ -18,7 +18,8 @@ from refs.sampling.draws import uniform_like
 @implements("native_dropout_backward", "_masked_scale")
 def _masked_scale(input: Value, mask: Value, scale: float) -> Value:
     """Multiplying by zero keeps a dropped NaN, as eager does."""
-    require("dropout", "fc", input)
+    if not (input.dtype.is_floating_point or input.dtype.is_complex):
+        return input * mask * scale
     kept = to_dtype(mask, torch.bool)
     return demote(widen(input) * kept.where(prims.full((), scale, opmath(input.dtype), input.device), 0), input.dtype)
 
