@@ -291,6 +291,10 @@ class _Functions(TorchFunctionMode):
         recorder = self.recorder
         if func in _REFUSED:
             recorder.refuse(_REFUSED[func])
+        if func in (torch.tensor_split, Tensor.tensor_split) and any(
+            isinstance(indices, Tensor) and indices.ndim for indices in (*args[1:], *(kwargs or {}).values())
+        ):
+            recorder.refuse("tensor_split reads a tensor's data")  # from its memory, and not through an operator
         swapped: dict[int, torch.Tensor] = {}
 
         def swap(tensor: torch.Tensor) -> Proxy:
