@@ -1,6 +1,8 @@
 """Turns one call into a cache entry: guards, then the compiled programs, then the code that builds the result."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from nvprims.jit_trace import SideEffect, Trace, View, trace
 from nvprims.report import Report
 from nvprims.training import Step, apply_step
 from prims.graph import INPUT, Graph
+from prims.layout import is_dense
 from prims.prim import Kind, Spec
 from refs.core.value import Untraceable
 from refs.tracing.recorder import is_plain
@@ -36,6 +39,19 @@ def misaligned_among(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [i for i, tensor in enumerate(tensors) if tensor.data_ptr() & 15]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A compile makes many objects and little garbage, and one full collection can take longer than all of it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def compile_call(fn: Any, args: tuple, kwargs: dict, options: Options, from_dynamo: bool = False) -> Compiled:
     """Nothing is run. Dynamo guards the function itself, and passes changing floats as 0-dim tensors."""
     state, source = State(fn, args, kwargs, follow_function=not from_dynamo), Source()
@@ -83,10 +99,15 @@ def _compile(traced: Trace, state: State, source: Source, options: Options, from
         guards.guard_memory(source, names, tensors, traced.pinned)
     guards.guard_values(source, names, tensors, traced.read)
 
-    inputs = ", ".join([*names, *map(source.constant, traced.constants)])
+    # A tensor mapped from a file may start at any byte. The CPU can read it there, but no kernel can.
+    stray = {i for i, tensor in enumerate(tensors) if tensor.data_ptr() % tensor.element_size()}
+    if any(traced.pinned or i in traced.mutated or not is_dense(tensors[i].shape, tensors[i].stride()) for i in stray):
+        raise Untraceable("a tensor's address is not a multiple of the size of its elements")
+    given = [f"{name}.clone()" if i in stray else name for i, name in enumerate(names)]
+    inputs = ", ".join([*given, *map(source.constant, traced.constants)])
     outputs = "".join(f"o{k}, " for k in range(traced.outputs))
     assign = f"{outputs}= " if outputs else ""
-    misaligned = misaligned_among([*tensors, *traced.constants])
+    misaligned = [i for i in misaligned_among([*tensors, *traced.constants]) if i not in stray]
     if traced.differentiable:
         reach = _reach(state, tensors) if traced.hides_gradients else None
         step = Step(traced, options, misaligned, reach, expect_loss=from_dynamo)

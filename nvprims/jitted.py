@@ -156,6 +156,7 @@ class Jitted:
     @property
     def report(self) -> Report:
         """What the latest call ran."""
+        self._report.refresh()
         return self._report
 
     @property

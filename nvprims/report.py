@@ -17,10 +17,13 @@ class Pass:
     fallbacks: list[Fallback] = field(default_factory=list)
     edges: list[tuple[int, int]] = field(default_factory=list)  # (writer, reader), as positions in `kernels`
 
+    _programs: list[Program] = field(default_factory=list, repr=False)
+
     def add(self, graph: Graph, program: Program) -> None:
         """Appends a program that runs after those already here."""
         first = len(self.kernels)
         self.graphs.append(graph)
+        self._programs.append(program)
         self.edges += [(first + j, first + i) for i, kernel in enumerate(program.kernels) for j in kernel.after]
         self.kernels += program.kernels
         self.fallbacks += program.fallbacks
@@ -49,6 +52,15 @@ class Report:
     def graphs(self) -> list[Graph]:
         """The prims graphs, forward then backward. Each prints as Python."""
         return self.forward.graphs + self.backward.graphs
+
+    def refresh(self) -> None:
+        """Reads the programs again. One whose kernel has failed to build since then is now run by PyTorch."""
+        for half in (self.forward, self.backward):
+            if sum(len(program.kernels) for program in half._programs) != len(half.kernels):
+                fresh = Pass()
+                for pair in zip(half.graphs, half._programs):
+                    fresh.add(*pair)
+                vars(half).update(vars(fresh))
 
     def svg(self) -> str:
         """A drawing of the kernels, what each reads from, and why they were not fused."""

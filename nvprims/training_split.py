@@ -14,6 +14,8 @@ from prims.graph import INPUT, PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides
 from prims.prim import Kind, substitute
 
+_TRAFFIC_WEIGHT = 16  # of a byte moved against a byte held, which thus only decides near ties
+
 
 class Halves(NamedTuple):
     """Forward's outputs are followed by the saved tensors that are not among them or its inputs."""
@@ -52,7 +54,8 @@ def _carried(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
             if root.numel < node.numel or not level[root]:
                 continue
             if level[root] < level[node]:
-                carried.add(root)
+                widened = root.prim is prims.convert_element_type and root.nbytes > root.operands[0].nbytes
+                carried.add(root.operands[0].root if widened else root)  # kernels keep it narrow
                 if root in chained:
                     links.add(node)
             if level[root] < level[node] or root in chained:
@@ -66,7 +69,8 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
     wanted = {operand.root for node in late for operand in node.operands} - late
     carried, links = _carried(forward.nodes)
     in_memory = {operand.root for node in forward.nodes if is_call(node) for operand in node.operands} | carried
-    in_memory |= {node.root for node in forward.outputs}
+    returned = {node.root for node in forward.outputs}
+    in_memory |= returned
     for_calls = {operand.root for node in late if is_call(node) for operand in node.operands}
 
     def is_fixed(node: Node) -> bool:
@@ -78,14 +82,16 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
             continue
         entries[node], exits[node] = network.vertex(), network.vertex()
         written = node.prim is PICK or node in in_memory or (node.prim is INPUT and node not in mutated)
-        network.connect(entries[node], exits[node], max(node.nbytes, 1) * (1 if written else 2))
+        moved = max(node.nbytes, 1) * (1 if written else 2)
+        held = 0 if node.prim is INPUT or node in returned else node.nbytes
+        network.connect(entries[node], exits[node], _TRAFFIC_WEIGHT * moved + held)
         if is_fixed(node):
             network.connect(SOURCE, entries[node])
         else:
             for operand in node.operands:
                 network.connect(exits[operand.root], entries[node])
             if node in for_calls and node.operands:  # backward would have to write it out, then read it
-                network.connect(SOURCE, entries[node], 2 * node.nbytes)
+                network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * 2 * node.nbytes)
         if node in wanted:
             network.connect(exits[node], SINK)
     beyond = network.sink_side()

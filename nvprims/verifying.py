@@ -97,7 +97,9 @@ def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -
     devices = {node.spec.device for node in graph.nodes if isinstance(node.spec, Spec)}
     gpus = sorted(device.index for device in devices if device.type == "cuda")
     target = gpu_target(gpus[0]) if gpus and options.executor == "nvprims" else emulator_target()
-    inputs = [*traced.tensors, *traced.constants]
+    inputs = [
+        t.detach().clone() if t.data_ptr() % t.element_size() else t for t in (*traced.tensors, *traced.constants)
+    ]
     with torch.no_grad(), torch_hooks.without_autocast(), torch.random.fork_rng(gpus):
         if not traced.differentiable:
             return Verification(_check_graph(graph, inputs, target, False)[0])

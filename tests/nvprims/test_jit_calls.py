@@ -236,3 +236,8 @@ def test_an_oversized_graph_is_refused(x, monkeypatch):
     fast = jit(lambda x: functools.reduce(torch.add, [x] * 20))
     assert_close(fast(x), x * 20)
     assert "more than 10 prims" in reasons(fast)
+
+
+def test_a_tensor_may_start_at_any_byte():
+    x = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1).copy_(torch.arange(10))
+    assert_close(nvprims.jit(torch.sin, executor="emulator", strict=True)(x), x.sin())

@@ -93,6 +93,16 @@ def test_a_residual_stream_is_not_recomputed_from_its_start(leaf, device):
     assert len(report.backward.fallbacks) == 16  # no product is made again
 
 
+def test_a_half_precision_residual_stream_is_saved_in_half_precision(leaf):
+    def fn(x, w):
+        for _ in range(6):
+            x = x + (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).bfloat16() @ w
+        return x
+
+    x, w = leaf(64, 16, dtype=torch.bfloat16), leaf(16, 16, dtype=torch.bfloat16)
+    assert set(nvprims.explain(fn, x, w, executor="aten").saved) == {"bf16[64, 16]", "f32[64, 1]"}
+
+
 def test_an_unused_output_adds_neither_a_gradient_nor_nan(leaf):
     def fn(x, y):
         return x * 2, (x * 0).log() * y
