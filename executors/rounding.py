@@ -23,6 +23,7 @@ _QUICK = {
     prim: Prim(f"quick_{prim.name}", prim.kind, prim.meta, prim.aten, "Good to about 22 bits.")
     for prim in (prims.exp, prims.sigmoid, prims.div, prims.tanh, prims.erf)
 }
+SHARED_DIV = Prim("shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "A division by a broadcast value.")
 
 
 def _is_discontinuous(node: Node) -> bool:
@@ -68,6 +69,10 @@ def settle(graph: Graph, like_eager: bool) -> Graph:
             return _contract(node, old, uses)
         if node.prim in _QUICK and node.dtype is torch.float32 and old not in exact and old not in precise:
             return Node(_QUICK[node.prim], node.args, node.spec, node.origin)
+        if node.prim is prims.div and node.dtype is torch.float32 and not like_eager and node.numel >= 1024:
+            divisor = node.args[1]
+            if not isinstance(divisor, Node) or divisor.nbytes * 8 <= node.nbytes:
+                return Node(SHARED_DIV, node.args, node.spec, node.origin)
         return node
 
     return replace(graph.rewrite(rule), settled=True)

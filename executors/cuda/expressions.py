@@ -5,6 +5,7 @@ In registers, every floating-point type narrower than float32 is a `float`.
 
 import torch
 
+from executors.rounding import SHARED_DIV
 from prims.elementwise import category
 from prims.graph import Node
 from prims.prim import Kind
@@ -24,7 +25,7 @@ _MATH = (  # CUDA's own functions: `{f}` is the suffix of the float32 one
     "ceil floor trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh "
     "acosh atanh erf erfc erfcx erfinv lgamma pow atan2 hypot copysign fmod fma"
 )
-_OURS = "maximum minimum sigmoid signbit quick_exp quick_sigmoid quick_div quick_tanh quick_erf"  # in `numbers.cuh`
+_OURS = "maximum minimum sigmoid signbit quick_exp quick_sigmoid quick_div quick_tanh quick_erf divisor_scale divide_by"  # in `numbers.cuh`
 
 _ANY = {"eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "where": "{0} ? {1} : {2}"}
 _BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
@@ -92,6 +93,6 @@ def cannot_generate(node: Node) -> str | None:
     if any(isinstance(arg, complex) for arg in node.args):
         return "kernels do not compute with complex numbers"
     if node.prim.kind is Kind.ELEMENTWISE and node.prim.name not in _CASTS and not hasattr(node.prim, "cuda_source"):
-        known = node.prim.name in EXPRESSIONS[category(node.operands[-1].dtype)]
+        known = node.prim is SHARED_DIV or node.prim.name in EXPRESSIONS[category(node.operands[-1].dtype)]
         return None if known else f"{node.prim!r} has no CUDA expression"
     return None

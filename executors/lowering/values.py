@@ -13,6 +13,7 @@ import torch
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
 from executors.lowering.terms import Term, loaded_terms, reachable
+from executors.rounding import SHARED_DIV
 from prims.graph import Node
 from prims.layout import contiguous_strides
 from prims.prim import Kind
@@ -129,6 +130,10 @@ class Lowering:
                     terms.append(self.number(arg, dtype, (node, place)))
             if hasattr(prim, "cuda_source"):
                 return self.term("custom", node.dtype, *terms, detail=prim)
+            if prim is SHARED_DIV:
+                scale = self.term("divisor_scale", dtype, terms[1])
+                a, b = (self.term("mul", dtype, term, scale) for term in terms)
+                return self.term("divide_by", dtype, a, b, self.term("div", dtype, self.number(1, dtype), b))
             return self._fold_index(prim.name, node.dtype, terms) or self.term(prim.name, node.dtype, *terms)
         if prim is prims.clone:
             return (yield args[0], point, mask)

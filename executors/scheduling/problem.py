@@ -49,7 +49,7 @@ def _vectors(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) 
     widest = min(16 // min([size for size in sizes if size > 1] or sizes), 32 // max(sizes))
     offsets = [factor for axis, factor in lead.index.terms.items() if axis not in run]
     even = gcd(widest, extent(run))
-    if lead.buffer in misaligned or run != spaces.inner:
+    if lead.buffer in misaligned or run != spaces.inner or not lead.index.is_affine:
         return even, even
     return gcd(even, *offsets) if len(large) == 1 else even, widest
 

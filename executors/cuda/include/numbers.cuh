@@ -39,14 +39,30 @@ NV_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 NV_DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 // For results that end in half precision.
-NV_DEVICE float quick_exp(float x) { return near_exp2(x * 1.44269504f); }
+NV_DEVICE float quick_exp(float x) {
+  const float root = quick_exp2(x * 0.72134752f);  // squaring it reaches the subnormal numbers
+  return root * root;
+}
 NV_DEVICE float quick_sigmoid(float x) { return quick_reciprocal(1 + quick_exp2(x * -1.44269504f)); }
 NV_DEVICE float quick_div(float a, float b) { return near_quotient(a, b); }
 NV_DEVICE float quick_tanh(float x) {
   const float far = fmaf(quick_reciprocal(1 + quick_exp2(x * 2.88539008f)), -2, 1);
   return fabsf(x) < 0.0625f ? x * fmaf(x * x, -0.33333334f, 1) : far;  // `far` cancels near zero
 }
-NV_DEVICE float quick_erf(float x) { return erff(x); }
+NV_DEVICE float quick_erf(float x) {  // Abramowitz and Stegun's formula 7.1.26, and the series near zero
+  const float t = quick_reciprocal(fmaf(fabsf(x), 0.3275911f, 1)), square = x * x;
+  const float tail = t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 1.061405429f, -1.453152027f), 1.421413741f), -0.284496736f), 0.254829592f);
+  const float far = copysignf(fmaf(-tail, quick_exp2(square * -1.44269504f), 1), x);
+  return fabsf(x) < 0.0625f ? x * fmaf(square, -0.37612639f, 1.12837917f) : far;
+}
+
+// Many numbers over one divisor: its reciprocal is found once, and one correction rounds each quotient as a true
+// division does, with no branch. Both sides are first scaled so that the reciprocal is a normal number.
+NV_DEVICE float divisor_scale(float b) { return fabsf(b) < 0x1p-100f ? 0x1p32f : fabsf(b) > 0x1p100f ? 0x1p-32f : 1; }
+NV_DEVICE float divide_by(float a, float b, float reciprocal) {
+  const float guess = a * reciprocal, rest = fmaf(-guess, b, a);
+  return fabsf(rest) > 0 && fabsf(guess) < 0x1p127f ? fmaf(rest, reciprocal, guess) : guess;
+}
 
 template <class S> NV_DEVICE Register<S> next_after(Register<S> a, Register<S> b) {
   if constexpr (sizeof(S) == 8) return nextafter(a, b);

@@ -1,0 +1,201 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nvprims
+from executors import autotune
+from executors.compile import compile_graph
+from executors.cuda.expressions import EXPRESSIONS
+from executors.generated import compile_generated
+from executors.program import Options
+from executors.runtime.emulator import emulator_target
+from executors.runtime.target import BuildError
+from refs.tracing.tracer import Tracer
+
+
+@pytest.fixture
+def run(device, executor):
+    """Checks a function against eager, and returns its report."""
+
+    def run(fn, *args, numerics="default", strict=True, **tolerance):
+        ours, theirs, spare = ([a.to(device, copy=True) for a in args] for _ in range(3))
+        got = nvprims.jit(fn, executor=executor, strict=strict, numerics=numerics)(*ours)
+        torch.testing.assert_close((got, ours), (fn(*theirs), theirs), equal_nan=True, **tolerance)
+        return nvprims.explain(fn, *spare, executor=executor)
+
+    torch.manual_seed(0)
+    return run
+
+
+def body(kernel):
+    return kernel.source[kernel.source.index("NV_KERNEL") :]
+
+
+def test_a_cut_says_why(run):
+    report = run(lambda x: x - x.sum(0, keepdim=True) - x.sum(1, keepdim=True), torch.randn(40, 50))
+    assert len(report.kernels) == 2
+    assert "different axes" in report.kernels[1].cuts[0]
+
+
+def test_an_update_is_made_by_the_kernel_that_computes_it(run):
+    report = run(lambda p, g: p.mul_(0.5).add_(g), torch.randn(1000), torch.randn(1000))
+    assert [kernel.bytes_moved for kernel in report.kernels] == [3 * 4000]
+
+
+def test_inputs_can_swap(run):
+    def swap(a, b):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+
+    run(swap, torch.randn(300), torch.randn(300))
+
+
+def test_spare_threads_of_a_lone_row_do_not_update_it_twice(run):
+    run(lambda x: x.amax() < x.sub_(1), torch.arange(14).view(2, 7))
+
+
+def test_a_scatter_into_an_input_touches_only_its_targets(run):
+    def append(cache, at, new):
+        cache.index_copy_(1, at, new * 2)
+        return cache.sum(-1)
+
+    report = run(append, torch.randn(4, 500, 64), torch.tensor([7, 9]), torch.randn(4, 2, 64))
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.1 * 4 * 500 * 64 * 4
+
+
+def test_independent_work_of_one_kind_shares_a_launch(run):
+    tensors = [torch.randn(n, 64) for n in range(1, 21)]
+    assert len(run(lambda *xs: [x.mul_(3.0) for x in xs], *tensors).kernels) == 1
+
+
+def test_a_cast_that_changes_nothing_costs_nothing(run):
+    x = torch.randn(64)
+    plain, cast = (run(fn, x).kernels[0] for fn in (lambda x: x + x, lambda x: x.to(x.dtype, copy=True) + x.float()))
+    assert body(plain).partition("\n")[2] == body(cast).partition("\n")[2]
+
+
+def test_a_class_loss_needs_no_reduction_in_backward(device, executor):
+    x, y = torch.randn(8, 1000, device=device, requires_grad=True), torch.tensor([0, 999, -100, 5] * 2, device=device)
+    (got,) = torch.autograd.grad(nvprims.jit(F.cross_entropy, executor=executor)(x, y), x)
+    torch.testing.assert_close(got, torch.autograd.grad(F.cross_entropy(x, y), x)[0])
+    assert "combine" not in body(nvprims.explain(F.cross_entropy, x, y, executor=executor).kernels[-1])
+
+
+def test_an_index_is_checked_along_a_broadcast_dim():
+    fast = nvprims.jit(lambda a, i: a.expand(3, 2).gather(0, i), executor="emulator")
+    with pytest.raises(IndexError):
+        fast(torch.ones(2), torch.tensor([[0, 5]]))
+
+
+def test_a_value_that_is_compared_keeps_its_rounding(run):
+    run(lambda x: (y := x * 1.1) == y.amax(1, keepdim=True), torch.randn(300, 300).bfloat16())
+    run(lambda x: (x * 0.1).floor(), torch.arange(256).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_eager_numerics_have_eagers_bits(run, dtype):
+    args = [torch.randn(4096).to(dtype) for _ in range(3)]
+    report = run(lambda a, b, c: (a * b + c) / b - a * c, *args, numerics="eager", rtol=0, atol=0)
+    assert len(report.kernels) == 1
+
+
+def test_division_by_a_shared_divisor_rounds_as_division_does(run):
+    special = [0.0, -0.0, math.inf, -math.inf, math.nan]
+    a = torch.cat([torch.randn(2043) * 100, torch.tensor(special)])
+    b = torch.cat([torch.randn(50), torch.tensor([*special, 1e-42, 1e-35, 3e30, 448.0])])[:, None]
+    run(lambda a, b: (a / b).view(torch.int32).where(~(a / b).isnan(), 0), a, b, strict=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_rounds_as_eager_does(run, dtype):
+    every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
+    run(lambda x: x.to(dtype).float(), every_half, rtol=0, atol=0)
+    run(lambda x: x.float(), torch.arange(256).byte().view(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fn", [torch.exp, torch.tanh, torch.sigmoid, torch.erf])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_quick_functions_are_within_a_unit_in_the_last_place(fn, dtype, device, executor):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).to(device)
+    limits = torch.finfo(dtype)
+    got = nvprims.jit(lambda x: fn(x), executor=executor, strict=True)(x)
+    torch.testing.assert_close(got, fn(x.double()).to(dtype), rtol=limits.eps, atol=2 * limits.tiny, equal_nan=True)
+
+
+def test_a_misaligned_matmul_is_padded(run, monkeypatch):
+    monkeypatch.setattr("executors.matmul_padding._LEAST_SIDE", 8)
+    monkeypatch.setattr("executors.matmul_padding._LEAST_WORK", 0)
+    x, w, b = (torch.randint(-2, 3, shape).bfloat16() for shape in ((16, 21), (35, 21), (35,)))
+    report = run(lambda x, w, b: (y := F.linear(x, w, b), y.t() @ x), x, w, b, strict=False)
+    assert report.kernels  # the padding, as nothing else here is ours to compute
+
+
+def test_new_row_counts_and_floats_reuse_kernels(device, executor):
+    def norm(x, w, eps):
+        return F.layer_norm(x, w.shape, w, eps=eps)
+
+    w, sources = torch.ones(768, device=device), set()
+    for rows in [*range(1, 26), *range(100, 2600, 100)]:
+        report = nvprims.explain(norm, torch.ones(rows, 768, device=device), w, 1 / rows, executor=executor)
+        sources |= {kernel.source for kernel in report.kernels}
+    assert len(sources) <= 4
+
+
+def test_a_chain_of_thousands_of_operations_compiles(run):
+    def chain(x, y):
+        for _ in range(1000):
+            x = (x + y) % 7
+        return x
+
+    run(chain, torch.arange(20), torch.arange(20))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the emulator would take minutes")
+def test_more_than_two_billion_elements():
+    x = torch.ones(2**31 + 1000, dtype=torch.uint8, device="cuda")
+    x[-3] = 9
+    y, where, total = nvprims.jit(lambda x: (x + 1, x.argmax(), x.sum()), strict=True)(x)
+    assert (y[-3].item(), y[-1].item(), where.item(), total.item()) == (10, 2, len(x) - 3, len(x) + 8)
+
+
+def traced(fn, *tensors):
+    tracer = Tracer()
+    return tracer.graph([tracer.run(fn, *map(tracer.input, tensors))])
+
+
+def test_a_kernel_that_fails_to_compile_falls_back_with_a_reproducer(monkeypatch):
+    monkeypatch.setitem(EXPRESSIONS["f"], "neg", "oops({0})")
+    x = torch.ones(3)
+    with pytest.warns(UserWarning, match="failed to compile") as caught:
+        assert compile_graph(traced(lambda x: -x, x), Options("emulator")).run([x])[0].tolist() == [-1] * 3
+    with open(str(caught[0].message).rpartition(" ")[2]) as reproducer:
+        assert "oops" in reproducer.read()
+    with pytest.raises(BuildError, match="oops"):
+        compile_graph(traced(lambda x: -x, x), Options("emulator", strict=True)).run([x])
+
+
+def test_autotuning_takes_the_fastest_of_a_limited_number_and_remembers_it(capsys):
+    x, tried = torch.randn(3000, 520), []
+
+    def measure(jobs, target):
+        tried.append([job.schedule for job in jobs])
+        return [3.0, 2.0, 1.0]
+
+    for _ in range(2):
+        chooser = autotune.tuner(emulator_target(), 3, measure)
+        program = compile_generated(traced(lambda x: x.amax(1), x), Options("emulator"), emulator_target(), (), chooser)
+        assert [program.kernels[0].schedule] == tried[0][2:]
+    assert len(tried) == 1
+    assert "tuning" in capsys.readouterr().err
+    torch.testing.assert_close(program.run([x])[0], x.amax(1))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU is timed")
+def test_autotuning_leaves_tensors_and_random_state_alone():
+    x, state = torch.ones(4000, 1000, device="cuda"), torch.cuda.get_rng_state()
+    nvprims.jit(lambda x: x.add_(x.sum(1, keepdim=True)), autotune=4)(x)
+    assert (x == 1001).all()
+    assert torch.equal(state, torch.cuda.get_rng_state())
