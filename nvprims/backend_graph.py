@@ -38,6 +38,10 @@ def _called(body: Callable[..., Any], *args: Any) -> Any:
     return body(*args)
 
 
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
 _PLAIN_EQUIVALENTS = {
     "tag_activation_checkpoint": _checkpointed,
     "wrap_activation_checkpoint": _checkpointed,
@@ -74,7 +78,10 @@ class Captured:
                     self._transforms |= name.endswith(("_increment_nesting", "_enter_dual_level"))
                     if torch_hooks.is_higher_order(node.target) and name in _PLAIN_EQUIVALENTS:
                         node.target = _PLAIN_EQUIVALENTS[name]
-                        module.recompile()
+                    elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
+                        node.target = _multiply_add
+            if isinstance(module, GraphModule):
+                module.recompile()
         self._arguments = sum(node.op == "placeholder" for node in graph.graph.nodes)
 
     def __call__(self, *args: Any) -> Any:
@@ -125,7 +132,7 @@ class Captured:
         return function(*args, **kwargs)
 
 
-def _weak(value: float, proxy: Proxy, sources: frozenset) -> _Float:
+def _weak(value: float, proxy: Any, sources: frozenset) -> _Float:
     proxy.value.weak = True
     return _Float(value, proxy, sources)
 

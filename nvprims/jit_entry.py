@@ -82,7 +82,9 @@ def _eager_entry(state: State) -> Entry:
     guards.guard_settings(source, uses_attention=False)
     for place in [place for place in state.places if place.name == "training" and type(place.value) is bool][:1]:
         source.require(f"{source.variable(place)} is {place.value}")
-    state.places = [place for place in state.places if place.argument]
+    state.places = [
+        p for p in state.places if p.argument or (isinstance(p.value, torch.Tensor) and not is_plain(p.value))
+    ]
     given = [p.value for p in state.found.values() if p.argument and isinstance(p.value, torch.Tensor)]
     given = [tensor for tensor in given if is_plain(tensor)]
     guards.guard_layouts(source, guards.guard_state(source, state, given), given)

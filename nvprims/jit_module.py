@@ -34,8 +34,8 @@ def _jitted_class(kind: type) -> type:
     return type(kind)(kind.__name__, (JittedModule, kind), members)
 
 
-def wrap_module(module: torch.nn.Module, jitted: Callable[..., Any], options: Options) -> torch.nn.Module:
-    wrapper: Any = object.__new__(_jitted_class(type(module)))
+def wrap_module(module: Any, jitted: Callable[..., Any], options: Options) -> torch.nn.Module:
+    wrapper: Any = object.__new__(_jitted_class(module.__class__))
     object.__setattr__(wrapper, "__dict__", module.__dict__)
     object.__setattr__(wrapper, "_original", module)
     object.__setattr__(wrapper, "_forward", jitted(module.forward, options))

@@ -285,7 +285,8 @@ def _differentiate(recorder: Recorder, outputs: list[Proxy]) -> tuple[list[Node]
     cotangents = [value.storage.content for value in values]
     contents = {each.proxy.value.storage: each.proxy.value.storage.content for each in recorder.given.values()}
     contents |= {value.storage: node for value, node in zip(values, cotangents)}
-    recorder.in_backward, total = True, {}
+    recorder.in_backward = True
+    total: dict[int, Any] = {}
     try:
         with recorder.recording(), torch_hooks.without_autocast():
             found = torch_hooks.gradients(outputs, [t for _, t in targets], [recorder.wrap(v) for v in values])

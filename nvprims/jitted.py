@@ -44,7 +44,7 @@ def options_of(executor: str, strict: bool, numerics: Any, autotune: int | None)
     return Options(executor, strict, numerics, autotune)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     """Sorts calls into buckets, so that few guards need be tried. It decides nothing."""
     if type(value) in (tuple, list):
         return tuple([_signature(item) for item in value])
@@ -114,7 +114,7 @@ class Jitted:
         if current_recorder() is not None:
             return fn(*args, **kwargs)
         if other := torch_hooks.interception():
-            if self._options.strict:
+            if self._options.strict and not torch_hooks.only_shapes_wanted():
                 raise Unsupported(f"a strict run cannot be fused under {other}")
             self._report, self._latest = eager_report(fn, f"it is called under {other}"), _miss
             return fn(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 any_autocast = torch._C._is_any_autocast_enabled
 any_function_mode = torch._C._is_torch_function_mode_enabled
 bump_versions = torch._C._increment_version
-storage_address = torch._C._storage_address
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 deterministic = torch._C._get_deterministic_algorithms
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 without_autocast = torch._C._DisableAutocast
@@ -58,6 +58,11 @@ def interception() -> str | None:
     if torch._C._len_torch_dispatch_stack() or not all(type(mode) is torch.device for mode in function_modes()):
         return "a torch function or dispatch mode"
     return None
+
+
+def only_shapes_wanted() -> bool:
+    """Whether a fake mode is active, as when Dynamo runs the parts that it has cut a graph into for DDP."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def saving_is_hooked() -> bool:

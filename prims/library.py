@@ -38,6 +38,21 @@ def _infer(function: Any, op: Any, args: tuple, keywords: tuple, text: str, sett
         return substitute(function(op, *substitute((args, keywords), Spec, fake)), torch.Tensor, Spec.of)
 
 
+def _plain_product(op: Any, args: tuple) -> tuple | None:
+    """The spec of a well-formed matrix product. PyTorch's own rule costs a second of imports when first used."""
+    rank = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}.get(op.name().removeprefix("aten::"))
+    if rank is None or not all(type(arg) is Spec for arg in args):
+        return None
+    *bias, a, b = args
+    if not (len(a.shape) == len(b.shape) == rank and (a.shape[:-2], a.shape[-1]) == (b.shape[:-2], b.shape[-2])):
+        return None
+    shape = (*a.shape[:-1], b.shape[-1])
+    fits = all(c.shape in (shape, shape[-1:]) for c in bias)
+    if fits and a.dtype.is_floating_point and all((c.dtype, c.device) == (a.dtype, a.device) for c in args):
+        return (Spec.contiguous(shape, a.dtype, a.device),)
+    return None
+
+
 LIBRARY_PRIMS: dict[str, Prim] = {}  # by the name of each ATen operator
 
 
@@ -50,7 +65,7 @@ def _library(name: str, doc: str, operators: str) -> Prim:
 
     def meta(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)
-        return infer(call, op, args, keywords)
+        return _plain_product(op, args) or infer(call, op, args, keywords)
 
     def aten(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)

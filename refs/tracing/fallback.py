@@ -8,9 +8,10 @@ from prims.library import call, infer
 from prims.prim import Kind, Prim, substitute
 from refs.core.torch_hooks import OpOverload
 from refs.core.value import Untraceable
-from refs.tracing.tracer import Traced, Tracer
+from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")  # their workspaces follow from no shape rule
 
 
 def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
@@ -37,10 +38,17 @@ def _call_on_copies(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
     return (*call(op, tuple(value for _, value in values[: len(args)]), tuple(values[len(args) :])), *copies)
 
 
+def _dense_results(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
+    results = _call_on_copies(op, args, keywords)
+    if any(isinstance(result, torch.Tensor) and not is_dense_memory(result) for result in results):
+        raise Untraceable("it returns a sparse, quantised, nested or lazily conjugated tensor")
+    return results
+
+
 FALLBACK = Prim(
     "fallback",
     Kind.GRAPH,
-    lambda op, args, keywords, reason: infer(_call_on_copies, op, args, keywords),
+    lambda op, args, keywords, reason: infer(_dense_results, op, args, keywords),
     lambda op, args, keywords, reason: _call_on_copies(op, args, keywords),
     "An operator, its arguments and keywords, and the reason why no ref ran.",
 )
@@ -52,7 +60,7 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
     lists = [isinstance(result.type, torch.ListType) for result in returns]
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
         raise Untraceable(f"the result of {op} depends on a tensor's data")
-    if torch.Tag.inplace_view in op.tags or (any(lists) and len(lists) > 1):
+    if torch.Tag.inplace_view in op.tags or (any(lists) and len(lists) > 1) or op.overloadpacket.__name__ in _RECURRENT:
         raise Untraceable(f"{op} cannot be recorded in a graph")
 
     def check(leaf: Any) -> None:
@@ -63,7 +71,8 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
             raise Untraceable(f"{op} takes a {type(leaf).__name__}, which a graph cannot hold")
 
     check((args, tuple(kwargs.values())))
-    named, targets = _by_name(op, args, kwargs), []
+    named = _by_name(op, args, kwargs)
+    targets: list[Traced] = []
     for name in _written(op):
         substitute(named.get(name), Traced, targets.append)
     try:

@@ -4,12 +4,12 @@ A function mode swaps each real tensor for a proxy, above autograd. A dispatch m
 ATen call. So torch itself parses arguments, applies autocast, picks the attention kernel and derives gradients.
 """
 
+import contextlib
 import functools
 import os
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -33,7 +33,7 @@ from refs.core.torch_hooks import (
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
 from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.proxy import Proxy, stand_in
-from refs.tracing.tracer import Traced, Tracer
+from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 
@@ -53,16 +53,13 @@ _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _NOT_THE_USER = (
     *(os.path.join(_ROOT, package, "") for package in ("prims", "refs", "executors", "nvprims")),
     os.path.join(os.path.dirname(torch.__file__), ""),
+    contextlib.__file__,
 )
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is just strided memory, as a graph's input must be."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-    )
+    """Whether the tensor can be a graph's input."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense_memory(tensor)
 
 
 def _user_line() -> str:
@@ -96,7 +93,7 @@ class Recorder(Tracer):
         self._locations: dict[int | None, str] = {}  # by the number of the forward call
         self._generator_states: list[torch.Tensor] = []  # before the first draw, and after the last
 
-    @contextmanager
+    @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
             with _Operators(self), _Functions(self):

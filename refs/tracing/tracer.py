@@ -17,6 +17,12 @@ from prims.prim import Kind, Prim, Spec, substitute
 from refs.core.value import Context, Number, Untraceable, Value
 
 
+def is_dense_memory(tensor: torch.Tensor) -> bool:
+    """Whether its `Spec` and its memory say all that there is to say about a tensor."""
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout is torch.strided and not special
+
+
 class Storage:
     """`content` has the elements as they are now. Its first element lies at offset `start`."""
 
@@ -53,10 +59,8 @@ class Tracer(Context):
 
     def input(self, tensor: torch.Tensor) -> Traced:
         """Adds an input. Inputs that share storage see each other's writes."""
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise Untraceable("an input is a sparse, quantised or nested tensor")
-        if tensor.is_conj() or tensor.is_neg():
-            raise Untraceable("an input is a lazily conjugated or negated view")
+        if not is_dense_memory(tensor):
+            raise Untraceable("an input is a sparse, quantised, nested or lazily conjugated tensor")
         memory = tensor.untyped_storage()
         storage = self._storages.get(memory._cdata)
         number = storage.inputs[0].args[1] if storage else len(self._storages)

@@ -142,3 +142,18 @@ def test_other_higher_order_operators_give_eager_s_results():
     fast, x = compiled(fn), torch.ones(3)
     assert_close([fast(x), fast(-x)], [x.sin() + 1, x.cos() + 1])
     assert_close(compiled(torch.func.vmap(torch.func.grad(lambda x: x.sin())))(x), x.cos())
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizer_step_is_fused(foreach, device, reports):
+    model = nn.Linear(3, 3).to(device)
+    models = model, copy.deepcopy(model)
+    ours, theirs = (torch.optim.AdamW(each.parameters(), lr=0.1, foreach=foreach) for each in models)
+    step = compiled(ours.step)
+    for _ in range(3):
+        for each in models:
+            each(torch.ones(3, device=device)).square().sum().backward()
+        step()
+        theirs.step()
+    assert_close(*[each.state_dict() for each in models])
+    assert only_library_calls(reports)

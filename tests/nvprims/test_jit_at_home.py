@@ -110,3 +110,14 @@ def test_many_threads_share_one_function(device, executor):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(12)))
+
+
+def test_recurrent_sparse_and_lazy_modules_give_eager_s_gradients(device):
+    torch.manual_seed(0)
+    x, ids = X.to(device), torch.tensor([1, 1], device=device)
+    for module, given in ((nn.LSTM(4, 4), x), (nn.Embedding(3, 4, sparse=True), ids), (nn.LazyLinear(2), x)):
+        fast, results = jit(nn.Sequential(module.to(device))), []
+        for function in (fast, fast, module):
+            results.append(torch.autograd.grad(function(given)[0].sum(), list(module.parameters())))
+        assert_close(results[:2], [results[2]] * 2)
+    assert fast.forward.report.graphs  # the lazy module is fused once it has its parameters

@@ -217,8 +217,8 @@ def test_a_jitted_function_inside_another_is_inlined(x):
 def test_a_first_call_imports_neither_dynamo_nor_sympy():
     script = (
         "import sys, torch, nvprims\n"
-        "x = torch.ones(3, requires_grad=True)\n"
-        "nvprims.jit(lambda x: x.softmax(0).square().sum(), executor='aten', strict=True)(x).backward()\n"
+        "x = torch.ones(3, 3, requires_grad=True)\n"
+        "nvprims.jit(lambda x: (x @ x).softmax(0).sum(), executor='aten')(x).backward()\n"
         "assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

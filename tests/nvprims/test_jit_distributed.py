@@ -12,10 +12,37 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import nvprims
+from nvprims.backend import nvprims_backend
 
 
 def gradients(model):
     return [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+
+
+class Wide(nn.Module):
+    """Each layer fills a bucket, so Dynamo cuts the graph between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(600, 600), nn.Linear(600, 600)
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh()).tanh()
+
+
+def train_through_the_backend(rank):
+    torch.manual_seed(0)
+    plain, x, parts = Wide(), torch.randn(2, 4, 600), []
+    twin = copy.deepcopy(plain)
+
+    def backend(graph, examples):
+        parts.append(nvprims_backend(graph, examples, options={"executor": "emulator"}))
+        return parts[-1]
+
+    torch.compile(DistributedDataParallel(twin, bucket_cap_mb=1), backend=backend)(x[rank]).mean().backward()
+    plain(x).mean().backward()
+    assert_close(gradients(twin), gradients(plain))
+    assert len(parts) > 1 and all(part.jitted.report.backward.graphs for part in parts)
 
 
 def worker(rank, rendezvous, fast, plain, batches):
@@ -45,6 +72,7 @@ def worker(rank, rendezvous, fast, plain, batches):
     ZeroRedundancyOptimizer(fast.parameters(), torch.optim.SGD, lr=0.1).step()
     torch.optim.SGD(plain.parameters(), lr=0.1).step()
     assert_close(fast(mine[0]), plain(mine[0]))
+    train_through_the_backend(rank)
     dist.destroy_process_group()
 
 
