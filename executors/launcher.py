@@ -61,6 +61,7 @@ class _Function:
         return name
 
     def buffer(self, node: Node) -> str:
+        node = self.plan.aliases.get(node, node)
         self.uses[node] = len(self.lines)
         return self.names[node]
 

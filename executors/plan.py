@@ -58,6 +58,7 @@ class Plan:
     graph: Graph
     steps: list[Launch | Node | Update]
     external: dict[Node, str]
+    aliases: dict[Node, Node]
 
 
 class _Planner:
@@ -72,6 +73,7 @@ class _Planner:
         self.device, self.properties, self.chooser = device, properties, chooser
         self.prepared = prepared = prepare(graph, device, properties)
         self.misaligned = {graph.inputs[i] for i in misaligned}
+        self.misaligned |= {node for node, memory in prepared.aliases.items() if memory in self.misaligned}
         boundaries = choose_boundaries(prepared)
         self.required = boundaries.required
         self.memory = {*boundaries.stored, *prepared.external, *graph.inputs}
@@ -84,7 +86,7 @@ class _Planner:
             if node in self.prepared.external or (node in self.memory and node.prim is not INPUT and not node.numel):
                 self.fuser.add(node)
             elif node in self.memory and node.prim is not INPUT:
-                for stage in stages_of(node, self.prepared.unrolled):
+                for stage in stages_of(node, self.prepared.unrolled)[node in self.prepared.aliases :]:
                     group = self.fuser.add(stage)
                     finishes += [group] * (node.prim is FINISH)
         for update in graph.updates:
@@ -218,8 +220,5 @@ def make_plan(
     planner.fuse()
     steps = planner.steps()
     called = {step for step in steps if isinstance(step, Node)}
-    return Plan(
-        planner.prepared.graph,
-        steps,
-        {node: reason for node, reason in planner.prepared.external.items() if node in called},
-    )
+    external = {node: reason for node, reason in planner.prepared.external.items() if node in called}
+    return Plan(planner.prepared.graph, steps, external, planner.prepared.aliases)

@@ -10,6 +10,7 @@ from math import gcd
 
 from executors.cuda.expressions import REGISTER
 from executors.cuda.scope import Scope, spread, vector_type, without
+from executors.fusion.spaces import extent
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Store, Term, loaded_terms, reachable
 
@@ -183,11 +184,12 @@ class Segment:
         return elements
 
     def _stepped(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
-        """Where a vector may straddle two runs of the last axis, what is constant along a run takes just two values."""
-        last = self.inner[-1] if self.inner else None
-        if last is None or len(self.inner) == 1 or last.extent % self.vector == 0 or last.extent < self.vector:
+        """Where a vector may straddle two runs of the last axes, what is constant along a run has just two values."""
+        tails = (self.inner[k:] for k in reversed(range(1, len(self.inner))))
+        run = next((tail for tail in tails if extent(tail) >= self.vector), None)
+        if run is None or extent(run) % self.vector == 0:
             return {}
-        steps = {t for t in terms if last not in t.axes and not t.axes.isdisjoint(self.inner)}
+        steps = {t for t in terms if t.axes.isdisjoint(run) and not t.axes.isdisjoint(self.inner)}
         if any(self.at_hand(term) for term in steps):
             return {}
         users = [need for term in terms if term not in steps and not self.at_hand(term) for need in term.needs]
@@ -197,7 +199,7 @@ class Segment:
         sides = [scope.child(spread(self.start + lane, self.inner)) for lane in (0, self.vector - 1)]
         for side in sides:
             side.compute(wanted)
-        left = scope.define("Index", "left", sides[0].show(sides[0].coordinates[last] * -1 + last.extent))
+        left = scope.define("Index", "left", sides[0].show((self.start // extent(run) + 1) * extent(run) - self.start))
         return {term: f"i < {left} ? {sides[0].names[term]} : {sides[1].names[term]}" for term in wanted}
 
     def _accumulate(self, total: Term, inputs: list[str], scope: Scope, lanes: int) -> list[str]:

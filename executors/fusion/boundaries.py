@@ -57,7 +57,7 @@ def choose_boundaries(prepared: Prepared) -> Boundaries:
         if node.prim is prims.scatter or (node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled):
             stored.add(node)
         if node.prim is prims.broadcast_in_dim and node.numel >= max(4 * node.root.numel, 2**16):
-            spread.add(node.root)
+            spread.add(_narrowest(node.root))
         if node.prim.kind is not Kind.VIEW:
             for operand in node.operands:
                 users[operand.root].add(node)

@@ -14,6 +14,7 @@ import torch
 import prims
 from executors.cuda.expressions import cannot_generate
 from executors.fusion import spaces
+from executors.fusion.in_place import scatters_in_place
 from executors.fusion.one_hot import one_hot_sum
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
@@ -23,6 +24,7 @@ from prims.layout import contiguous_strides, memory_order
 from prims.prim import Kind, Prim, Spec
 
 UNROLL_LIMIT = 16  # elements
+HELD_ACROSS = 256  # the longest reduction across the memory order that a block keeps in registers
 SCAN_RADIX = 8
 _NOMINAL_SLOTS = 2
 
@@ -70,6 +72,7 @@ class Prepared:
     external: dict[Node, str] = field(default_factory=dict)  # what PyTorch runs, with the reason; "" if no fallback
     unrolled: set[Node] = field(default_factory=set)
     forced: set[Node] = field(default_factory=set)  # must reach memory
+    aliases: dict[Node, Node] = field(default_factory=dict)  # scatters, and the input whose memory each one takes over
 
 
 def _read_order(graph: Graph) -> dict[Node, tuple[int, ...]]:
@@ -114,7 +117,7 @@ def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Proper
     if source.numel < spaces.LARGE and 8 * length < spaces.LARGE:  # one launch is quicker than two, however it reads
         return "row"
     if run < min(length, 32):  # across the memory order
-        return "split" if length > 2 * UNROLL_LIMIT else "row"
+        return "split" if length > (HELD_ACROSS if reused else 2 * UNROLL_LIMIT) else "row"
     if length >= spaces.LARGE and node.numel * properties.max_cluster < properties.multiprocessors:
         return "split"
     return "split" if run < length and not reused else "row"  # a parameter's gradient can then join a row kernel
@@ -259,5 +262,8 @@ def prepare(graph: Graph, device: torch.device, properties: Properties) -> Prepa
             result.external[copy] = reason
         return copy
 
-    result.graph = replace(graph, updates=[Update(target, own_copy(value)) for target, value in graph.updates])
+    direct = scatters_in_place(graph, result.external)
+    result.aliases = {scatter: update.target for update, scatter in direct.items()}
+    updates = [Update(update.target, own_copy(update.value)) for update in graph.updates if update not in direct]
+    result.graph = replace(graph, updates=updates, effects=[*graph.effects, *result.aliases])
     return result

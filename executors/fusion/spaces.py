@@ -4,6 +4,7 @@
 the *rows*. *Batch* axes only multiply the grid. Unrolled axes belong to none, as each thread covers them whole.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
@@ -39,8 +40,11 @@ class Spaces:
         return "column" if self.rows and reduced.issuperset(self.rows) and not self.by_segment(stage) else "segment"
 
     def by_segment(self, stage: Stage) -> bool:
-        last = self.inner[-1]
-        return last in stage.reduced and last.extent % MIN_SEGMENT == 0 and not stage.reduced.issuperset(self.rows)
+        return extent(self.segment(stage)) % MIN_SEGMENT == 0 and not stage.reduced.issuperset(self.rows)
+
+    def segment(self, stage: Stage) -> tuple[Axis, ...]:
+        """The last inner axes, as far as the stage sums over them."""
+        return tuple(itertools.takewhile(stage.reduced.__contains__, reversed(self.inner)))[::-1]
 
 
 def extent(axes: Sequence[Axis] | frozenset[Axis]) -> int:

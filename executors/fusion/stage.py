@@ -23,7 +23,7 @@ Values = Mapping[Axis, Index]
 class Access(NamedTuple):
     buffer: Node
     index: Index
-    elements: int  # how many distinct ones it touches, at most
+    elements: int  # how many distinct ones it touches, at most; 0 for a seed or a host scalar, which move no bytes
 
     @property
     def nbytes(self) -> int:
@@ -164,8 +164,10 @@ def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.devic
         stage = stage.renamed(split)
     reads = {access(term.detail, term.index): None for term in terms if term.op == "load"}
     for term in terms:
-        if term.op in ("host", "random"):
-            reads[Access(term.detail[0] if term.op == "host" else term.detail, ZERO, 0)] = None
+        if term.op == "host":
+            reads[Access(term.detail[0], ZERO, 0)] = None
+        elif term.op == "random":
+            reads[Access(term.detail, term.index, 0)] = None
     return replace(stage, reads=tuple(reads), operations=len(terms))
 
 

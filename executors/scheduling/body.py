@@ -44,9 +44,11 @@ class _Builder:
         self.siblings = {(stage.node.prim, *stage.node.args) for stage in problem.stages if stage.kind == "reduce"}
         # A row on chip is cheap to visit twice, and two plain sums cost less than Welford's or an online softmax.
         self.two_pass = problem.rereads and schedule.hold != "stream"
-        last = problem.spaces.inner[-1].extent // schedule.vector if problem.spaces.inner else 1
+        spaces = problem.spaces
+        sums = [s for s in problem.stages if s.kind == "partial" and spaces.partial_form(s) == "segment"]
+        lanes = gcd(32, schedule.lanes, *(extent(spaces.segment(stage)) // schedule.vector for stage in sums))
         part, row_block = Axis("part", schedule.parts), Axis("row_block", schedule.row_blocks)
-        self.body = Body([], part, row_block, gcd(32, schedule.lanes, last), {})
+        self.body = Body([], part, row_block, lanes, {})
 
     def reduce(self, accumulator: Accumulator, inputs: list[Term]) -> Term:
         dtype = inputs[0].dtype if inputs[0].dtype not in HALF else torch.float32
@@ -104,13 +106,14 @@ class _Builder:
         assert isinstance(node, Partial)
         kind, name = node.args[2:]
         form = spaces.partial_form(stage)
-        covered = {"column": spaces.rows, "tile": spaces.inner, "segment": spaces.inner[-1:]}[form]
+        covered = {"column": spaces.rows, "tile": spaces.inner, "segment": spaces.segment(stage)}[form]
         left = [
             axis for axis in spaces.batch + spaces.rows + spaces.inner if axis in stage.reduced and axis not in covered
         ]
         if form == "segment":
             length = body.segment_lanes * self.schedule.vector
-            own, count = covered[0].index // length, covered[0].extent // length
+            along = linear([axis.index for axis in covered], contiguous_strides(tuple(a.extent for a in covered)))
+            own, count = along // length, extent(covered) // length
         elif form == "column":
             own, count = body.row_block.index, body.row_block.extent
         else:

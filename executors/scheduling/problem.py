@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import gcd
 
+import prims
 from executors.fusion.spaces import Spaces, divide, extent
 from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis
 from prims.graph import Node, Origin, ancestors
 
-_COMPUTE_BOUND = 250  # operations for each point, beyond which vectors would only multiply the time to compile
+_COMPUTE_BOUND = 300  # operations for each point, beyond which vectors would only multiply the time to compile
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         (read.buffer, read.index.replace(values)): read
         for stage in stages
         for read in stage.reads
-        if read.buffer not in produced
+        if read.buffer not in produced and read.elements
         for values in assignments(read.index.axes)
     }
     writes = [s.write for s in stages if s.kind == "update" or (s.kind in ("value", "reduce") and s.node in stored)]
@@ -79,8 +80,10 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     traffic: dict[Node, int] = {}
     for read in reads.values():
         traffic[read.buffer] = traffic.get(read.buffer, 0) + read.nbytes
-    leaves = {read.buffer for read in reads.values()}
-    computed = [n for n in ancestors(produced, leaves.__contains__) if n not in leaves and n.root is n]
+    leaves = {read.buffer for stage in stages for read in stage.reads}.difference(produced)
+    ends = [s.node.args[0] if s.kind == "value" and s.node.prim is prims.scatter else s.node for s in stages]
+    bases = {s.node.args[0].root for s in stages if s.kind == "scatter"}
+    computed = [n for n in ancestors(ends, (leaves | bases).__contains__) if n not in leaves and n.root is n]
     return Problem(
         stages=stages,
         stored=stored,

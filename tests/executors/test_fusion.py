@@ -66,6 +66,15 @@ def test_a_scatter_into_an_input_touches_only_its_targets(run):
     assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.1 * 4 * 500 * 64 * 4
 
 
+def test_a_scatter_into_an_input_spares_the_old_contents_while_they_are_needed(run):
+    run(lambda x, at: (x.index_copy_(0, at, x[:2] + x.sum()), x + 1), torch.randn(50, 8), torch.tensor([1, 0]))
+
+
+def test_results_of_one_random_draw_share_a_kernel(device, executor):
+    x = torch.randn(64, 256, device=device)
+    assert len(nvprims.explain(lambda x: torch.native_dropout(x, 0.5, True), x, executor=executor).kernels) == 1
+
+
 def test_independent_work_of_one_kind_shares_a_launch(run):
     tensors = [torch.randn(n, 64) for n in range(1, 21)]
     assert len(run(lambda *xs: [x.mul_(3.0) for x in xs], *tensors).kernels) == 1

@@ -54,7 +54,7 @@ CASES = {
     "columns": (lambda x: x.sum(0), [(1000, 136)], BF16, False, 2, lambda s: s.row_blocks > 1 and s.unroll > 1),
     "across": (lambda x: x.softmax(1), [(3, 24, 100)], F32, False, 1, lambda s: s.vector == 1 and s.height > 1),
     "rows_and_columns": (layer_norm, [(1200, 1024), (1024,), (1024,)], F32, True, 3, lambda s: s.depth > 1),
-    "segments": (group_norm, [(2, 16, 48, 48), (16,), (16,)], F32, True, 3, lambda s: s.hold == "shared"),
+    "segments": (group_norm, [(4, 16, 48, 48), (16,), (16,)], F32, True, 3, lambda s: s.hold == "shared"),
     "hoisted": (channels_last_norm, [(4, 20, 20, 64), (64,), (64,)], F32, False, 3, lambda s: s.unroll > 1),
     "scatter": (lambda x: x.index_add(0, torch.arange(7, device=x.device) % 3, x), [(7, 64)], F32, False, 2, lambda s: True),
 }  # fmt: skip
