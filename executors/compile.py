@@ -11,6 +11,7 @@ from executors.autotune import tuner
 from executors.generated import compile_generated
 from executors.matmul_padding import pad_matmuls
 from executors.program import Options, Program, Unsupported
+from executors.realigning import realigning
 from executors.runtime.emulator import emulator_target
 from executors.runtime.gpu import gpu_target
 from executors.runtime.target import Target
@@ -49,7 +50,8 @@ def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = 
         chooser = (
             tuner(target, options.autotune or 0) if tunes and not torch.cuda.is_current_stream_capturing() else None
         )
-        return compile_generated(settle(graph, options), options, target, misaligned, chooser)
+        program = compile_generated(settle(graph, options), options, target, misaligned, chooser)
+        return realigning(program, graph, misaligned) if misaligned and target.device.type == "cpu" else program
     program = compile_aten(graph)
     computed = [node for node in graph.nodes if node.prim.kind not in (Kind.VIEW, Kind.GRAPH, Kind.LIBRARY)]
     reason = 'its tensors are not on a GPU (executor="emulator" runs kernels on the CPU)'

@@ -186,7 +186,8 @@ def test_a_kernel_that_fails_to_compile_falls_back_with_a_reproducer(monkeypatch
         compile_graph(traced(lambda x: -x, x), Options("emulator", strict=True)).run([x])
 
 
-def test_autotuning_takes_the_fastest_of_a_limited_number_and_remembers_it(capsys):
+def test_autotuning_takes_the_fastest_of_a_limited_number_and_remembers_it(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("NVPRIMS_CACHE_DIR", str(tmp_path))
     x, tried = torch.randn(3000, 520), []
 
     def measure(jobs, target):

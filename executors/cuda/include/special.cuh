@@ -18,9 +18,10 @@ template <class T> __device__ __noinline__ T recurrence(T n, T current, T a, T a
 // It is not inlined, as a kernel would hold a copy for each element of its unrolled loops.
 static __device__ __noinline__ double incomplete_gamma(double a, double x, bool upper) {
   const double largest = 1.7976931348623157e308, epsilon = 1.2e-16, two_pi = 6.283185307179586;
-  if (!(a >= 0 && x >= 0) || (a == 0 && x == 0) || (a > largest && x > largest)) return sqrt(-1.0);
+  if (a < 0 || x < 0 || (a == 0 && !(x > 0)) || (a > largest && x > largest)) return sqrt(-1.0);
   if (x == 0 || a > largest) return upper;
   if (a == 0 || x > largest) return !upper;
+  if (a != a || x != x) return a + x;  // only now, as eager lets a boundary win over NaN
 
   double d = (x - a) / a, deviance = d - (fabs(d) < 0.5 ? log1p(d) : log(x) - log(a));
   if (a > 1e5) {  // The loops below take about sqrt(a) steps. Temme's uniform expansion takes none.

@@ -1,0 +1,85 @@
+"""Measures everything in docs/performance.md, and rewrites its tables and its chart.
+
+python tests/benchmarks/report.py                      measures on this GPU, which takes about a quarter of an hour
+python tests/benchmarks/report.py KERNELS.json MODELS  uses the output of `run.py --json` and of `models.py`
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent.parent / "docs"
+ENGINES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Inductor, tuned", "nvprims": "nvprims"}
+COLOURS = {"eager": "#b0b0b0", "inductor": "#f0b060", "tuned": "#d07010", "nvprims": "#1f6fb4"}
+
+
+def measure():
+    results = Path(tempfile.mkdtemp()) / "kernels.json"
+    subprocess.run([sys.executable, HERE / "run.py", "--json", results], check=True)
+    models = subprocess.run([sys.executable, HERE / "models.py"], check=True, stdout=subprocess.PIPE, text=True)
+    return json.loads(results.read_text()), models.stdout
+
+
+def table(heading, rows):
+    lines = [heading, ["---", *["--:"] * (len(heading) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def kernel_table(results, engines):
+    rows = results["rows"]
+
+    def across(label, cell):
+        return [label, "", *map(cell, engines)]
+
+    def share(engine):
+        return f"**{statistics.geometric_mean(row['floor_us'] / row[engine]['us'] for row in rows.values()):.1%}**"
+
+    body = [[name, f"{row['floor_us']:.0f}", *(f"{row[e]['us']:.0f}" for e in engines)] for name, row in rows.items()]
+    body += [
+        across("**Share of the floor's speed, geometric mean**", share),
+        across("Median first call, s", lambda e: f"{statistics.median(row[e]['cold_s'] for row in rows.values()):.2f}"),
+        across("Small call, µs", lambda engine: f"{results['overhead_us'][engine]:.1f}"),
+    ]
+    return table(["Workload, µs", "Floor", *(ENGINES[engine] for engine in engines)], body)
+
+
+def model_table(text):
+    found = re.findall(r"^(\w+) +(\w+) +step +([\d.]+) ms +first step +([\d.]+) s +peak +([\d.]+)", text, re.M)
+    return table(["Model", "Engine", "Step, ms", "First step, s", "Peak, GiB"], [list(row) for row in found])
+
+
+def draw(results, engines):
+    rows = results["rows"]
+    figure, axes = plt.subplots(figsize=(9, 0.42 * len(rows) + 1), layout="constrained")
+    for k, engine in enumerate(engines):
+        places = [i + (k - (len(engines) - 1) / 2) * 0.8 / len(engines) for i in range(len(rows))]
+        shares = [100 * row["floor_us"] / row[engine]["us"] for row in rows.values()]
+        axes.barh(places, shares, 0.8 / len(engines), label=ENGINES[engine], color=COLOURS[engine])
+    axes.axvline(100, color="black", linestyle="--", linewidth=1, label="Floor")
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"Speed as a percentage of the floor's, on an {results['device']}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(engines) + 1, frameon=False)
+    figure.savefig(DOCS / "performance.png", dpi=100)
+
+
+def main(paths):
+    results, models = (json.loads(Path(paths[0]).read_text()), Path(paths[1]).read_text()) if paths else measure()
+    engines = [engine for engine in ENGINES if engine in results["overhead_us"]]
+    page = DOCS / "performance.md"
+    text = page.read_text()
+    for name, content in (("kernels", kernel_table(results, engines)), ("models", model_table(models))):
+        text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{content}\n\2", text, flags=re.S)
+    page.write_text(text)
+    draw(results, engines)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
