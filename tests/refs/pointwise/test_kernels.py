@@ -14,12 +14,22 @@ def fused(function, executor):
 
 
 def test_incomplete_gamma_in_every_region(device, executor):
-    a = torch.tensor([0, 1e-10, 0.01, 0.5, 1, 7.5, 31, 500, 9e4, 2e5, math.inf, math.nan, -1], dtype=torch.float64)
-    x = torch.stack([*[a * 0 + x for x in (0, 1e-30, 0.9, 1.9, 40, math.inf)], a, a + 1, a + 3 * a.sqrt(), 2 * a])
+    a = torch.tensor([0, 1e-10, 0.01, 0.5, 1, 7.5, 31, 500, 9e4, 2e5, math.inf, -1], dtype=torch.float64)
+    fixed = [torch.full_like(a, x) for x in (0, 1e-30, 0.9, 1.9, 40, math.inf)]
+    x = torch.stack([*fixed, a, a + 1, a + 3 * a.sqrt(), 2 * a])
     actual = fused(lambda a, x: (torch.igamma(a, x), torch.igammac(a, x)), executor)(a.to(device), x.to(device))
     for ours, reference in zip(actual, (scipy.gammainc, scipy.gammaincc)):
         expected = torch.from_numpy(reference(a.numpy(), x.numpy()))
         torch.testing.assert_close(ours.cpu(), expected, rtol=1e-11, atol=1e-300, equal_nan=True)
+
+
+def test_incomplete_gamma_of_nan_at_a_boundary(device, executor):
+    def both(a, x):
+        return torch.igamma(a, x), torch.igammac(a, x)
+
+    edges = torch.tensor([math.nan, 0, math.inf, 1, -1], dtype=torch.float64, device=device)
+    a, x = edges[:, None], edges
+    torch.testing.assert_close(fused(both, executor)(a, x), both(a, x), equal_nan=True)
 
 
 def test_polynomials_loop_to_each_elements_degree(device, executor):
