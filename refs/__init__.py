@@ -1,12 +1,12 @@
 """PyTorch's operations, written in prims. Each ref has the signature of the torch function of its name."""
 
+from refs import assertions, foreach  # noqa: F401  (imported for the operators that they register)
 from refs import fft as fft
-from refs import foreach  # noqa: F401  (imported for the operators that it registers)
 from refs import linalg as linalg
+from refs import meta as meta
 from refs import nn as nn
 from refs import special as special
 from refs.extension import register as register
-from refs import meta as meta
 from refs.library import *  # noqa: F403
 from refs.mode import TorchRefsMode as TorchRefsMode
 from refs.movement import *  # noqa: F403

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from prims.prim import Prim, Spec, interpreter, substitute
+from refs.core.torch_hooks import is_alias_of
 from refs.core.value import Context, NoRef, Number, Value, convert_leaves
 
 
@@ -56,6 +57,9 @@ class Eager(Context):
 
     def storage_offset(self, value: Value) -> int:
         return value.spec.offset
+
+    def share_storage(self, a: Value, b: Value) -> bool:
+        return is_alias_of(unwrap(a), unwrap(b))
 
 
 EAGER = Eager()

@@ -1,5 +1,6 @@
 """Eager's type promotion, and the decorator that turns a formula into an elementwise ref."""
 
+import cmath
 import functools
 import inspect
 from collections.abc import Callable
@@ -155,3 +156,25 @@ def elementwise(*names: str, promotion: Promotion = Promotion.DEFAULT) -> Callab
         return wrapper  # type: ignore[return-value]
 
     return decorate
+
+
+def fitted(value: Any, dtype: torch.dtype) -> Any:
+    """A number as an element of this dtype holds it. A `Value` is returned as it is.
+
+    Eager refuses a number that would overflow. A negative one may wrap into an unsigned dtype.
+    """
+    if isinstance(value, Value):
+        return value
+    if dtype is torch.bool:
+        return bool(value)
+    if category(dtype) == "i":
+        limits = torch.iinfo(dtype)
+        lowest = limits.min or (-limits.max if isinstance(value, int) else 0)
+        fits = not value.imag and lowest <= value.real <= limits.max
+    else:
+        largest = torch.finfo(dtype).max
+        fits = all(abs(part) <= largest or not cmath.isfinite(part) for part in (value.real, value.imag))
+        fits = fits and (dtype.is_complex or not value.imag)
+    if not fits:
+        raise RuntimeError(f"value {value} cannot be converted to type {dtype} without overflow")
+    return value if dtype.is_complex else value.real if dtype.is_floating_point else int(value.real)

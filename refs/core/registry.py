@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from prims.prim import Prim, interpreter
+from refs.core.destinations import check_out, check_overlap
 from refs.core.eager import EAGER
 from refs.core.mutation import store_in_place, store_out
 from refs.core.torch_hooks import OpOverload, is_composite
@@ -46,7 +47,10 @@ def public(function: Ref, out: bool = False) -> Ref:
 
     def with_out(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        return result if out is None else store_out(out, result)
+        if out is None:
+            return result
+        check_out(function.__name__, out, result, args, kwargs)
+        return store_out(out, result)
 
     body = with_out if out else function
 
@@ -86,11 +90,25 @@ def in_place(functional: Ref, method: bool = True) -> Ref:
 
     @functools.wraps(function)
     def variant(input: Value, *args: Any, **kwargs: Any) -> Value:
+        check_overlap(function.__name__, input, args, kwargs)
         return store_in_place(input, function(input, *args, **kwargs))
 
     variant.__name__ = variant.__qualname__ = f"{function.__name__}_"
     variant.__doc__ = f"As `{function.__name__}`, but writes the result into its first argument and returns that."
     return ref(method=method)(variant)
+
+
+def honours_inplace(function: Ref) -> Ref:
+    """Writes the result into the input when the function's `inplace` argument is true."""
+    place = list(inspect.signature(function).parameters).index("inplace")
+
+    @functools.wraps(function)
+    def wrapper(input: Value, *args: Any, **kwargs: Any) -> Value:
+        result = function(input, *args, **kwargs)
+        inplace = args[place - 1] if len(args) >= place else kwargs.get("inplace")
+        return store_in_place(input, result) if inplace and result is not input else result
+
+    return wrapper
 
 
 def library_call(prim: Prim, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +149,9 @@ def lookup(op: OpOverload) -> Ref | None:
 
         def with_out(*args: Any, **kwargs: Any) -> Any:
             targets = [kwargs.pop(out) for out in outs]
-            stored = store_out(targets[0] if len(targets) == 1 else targets, functional(*args, **kwargs))
+            result = functional(*args, **kwargs)
+            check_out(name, targets, result, args, kwargs)
+            stored = store_out(targets[0] if len(targets) == 1 else targets, result)
             return stored if op._schema.returns else None
 
         return with_out
@@ -144,6 +164,7 @@ def lookup(op: OpOverload) -> Ref | None:
         def with_target(target: Any, *args: Any, **kwargs: Any) -> Any:
             result = functional(target, *args, **kwargs)
             if isinstance(target, Value):
+                check_overlap(name[:-1], target, args, kwargs)
                 return store_in_place(target, result)
             for pair in zip(target, result):
                 store_in_place(*pair)

@@ -44,6 +44,7 @@ def overload_of_custom_op(definition: Any) -> OpOverload:
     return definition._opoverload
 
 
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 no_function_handler = torch._C._disabled_torch_function_impl
 under_transform = torch._C._are_functorch_transforms_active
 without_autocast = torch._C._DisableAutocast

@@ -113,6 +113,10 @@ class Context(ABC):
     def storage_offset(self, value: Value) -> int:
         """Where the value starts in its storage. A traced graph then holds for that offset only."""
 
+    def share_storage(self, a: Value, b: Value) -> bool:
+        """Whether both lie in one storage. A context that does not answer lets every overlapping write pass."""
+        return False
+
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         token = interpreter.set(self)
         try:

@@ -9,12 +9,11 @@ import torch
 import prims
 from prims.layout import Shape, contiguous_strides, elementwise_strides
 from refs.core.mutation import to_device
-from refs.core.promotion import demote, to_dtype, widen
+from refs.core.promotion import demote, fitted, to_dtype, widen
 from refs.core.registry import implements, in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, format_strides, with_strides
 from refs.core.value import NoRef, Number, Value
 from refs.movement.coordinates import clamped, coordinate, wrapped
-from refs.movement.options import fitted
 from refs.movement.scattering import combined
 
 Indices = Sequence[Value | None]

@@ -10,11 +10,11 @@ import torch
 import prims
 from prims.layout import Shape, dense_strides, is_dense, span
 from refs.core.mutation import to_device
-from refs.core.promotion import number_dtype, to_dtype
+from refs.core.promotion import fitted, number_dtype, to_dtype
 from refs.core.registry import ref
 from refs.core.shapes import broadcast, format_strides, sizes
 from refs.core.value import Operand, Value, context, convert_leaves
-from refs.movement.options import canonical_device, factory, fitted
+from refs.movement.options import canonical_device, factory
 
 Dtype = torch.dtype | None
 Format = torch.memory_format | None
@@ -45,7 +45,7 @@ def full(size: Sequence[int], fill_value: Operand, *, dtype: Dtype = None, devic
     return filled(size, fill_value, dtype or number_dtype(fill_value), canonical_device(device))
 
 
-@ref("zeros.default", "zeros.out")
+@ref("zeros.default", "zeros.out", "_efficientzerotensor")  # in a kernel, all zeros are without memory
 @factory
 def zeros(*size: Any, dtype: Dtype = None, device: Any = None) -> Value:
     """A tensor of zeros."""

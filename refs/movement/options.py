@@ -9,8 +9,7 @@ import torch
 
 from refs.core.eager import Concrete
 from refs.core.mutation import store_out
-from refs.core.value import NoRef, Number, Value
-from refs.pointwise.operands import check_representable
+from refs.core.value import NoRef, Value
 
 _KEYWORDS = {"layout": None, "pin_memory": False, "requires_grad": False}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
@@ -60,11 +59,3 @@ def factory(function: Callable[..., Value]) -> Callable[..., Value]:
     extra.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
     wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *extra])  # type: ignore
     return wrapper
-
-
-def fitted(value: Number, dtype: torch.dtype) -> Number:
-    """A number as an element of this dtype holds it. As in eager, one that would overflow is an error."""
-    check_representable(value, dtype)
-    if dtype is torch.bool:
-        return bool(value)
-    return value if dtype.is_complex else value.real if dtype.is_floating_point else int(value.real)

@@ -6,14 +6,13 @@ from functools import partial
 import torch
 
 import prims
-from refs.core.promotion import demote, widen
+from refs.core.promotion import demote, fitted, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import format_strides, suggested_format, with_format
 from refs.core.value import Operand, Value
 from refs.movement.coordinates import affine, clamped, remap, unmap
 from refs.movement.copies import pad_dim
 from refs.movement.factories import filled
-from refs.movement.options import fitted
 from refs.movement.rearranging import flip, in_cpu_format
 
 

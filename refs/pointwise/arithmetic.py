@@ -7,14 +7,13 @@ import torch
 
 import prims
 from prims.elementwise import category
-from refs.core.promotion import Promotion, elementwise, is_host_scalar, opmath, result_dtype, to_dtype
+from refs.core.promotion import Promotion, elementwise, fitted, is_host_scalar, opmath, result_dtype, to_dtype
 from refs.core.registry import implements, in_place, ref
 from refs.core.shapes import with_format
 from refs.core.value import Operand, Value
 from refs.pointwise.operands import (
     as_tensors,
     binary,
-    check_representable,
     constant,
     first_tensor,
     is_one,
@@ -196,7 +195,7 @@ def pow(input: Operand, exponent: Operand) -> Value:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
         if exponent in _SIMPLE_POWERS:
             return _simple_power(input, exponent)
-        check_representable(exponent, result_dtype(input, exponent))
+        fitted(exponent, result_dtype(input, exponent))  # raises on overflow
     elif not isinstance(input, Value):
         return with_format(_power(input, exponent))
     return _power(input, exponent)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 import prims
+from refs.core.destinations import check_overlap
 from refs.core.mutation import assign, to_device
-from refs.core.promotion import is_host_scalar, to_dtype
+from refs.core.promotion import fitted, is_host_scalar, to_dtype
 from refs.core.registry import implements, ref
 from refs.core.shapes import broadcast, format_strides, suggested_format, with_strides
 from refs.core.value import NoRef, Number, Operand, Value, context
-from refs.pointwise.operands import check_representable
 
 
 @ref("clone")
@@ -79,6 +79,7 @@ def copy_(input: Value, src: Operand, non_blocking: bool = False) -> Value:
         return fill_(input, src)
     if non_blocking and src.device != input.device and not is_host_scalar(src):
         raise NoRef("the copy between devices is asynchronous")
+    check_overlap("copy", input, (src,), {})
     return assign(input, src)
 
 
@@ -92,8 +93,7 @@ def copy_to(a: Value, b: Value, *, allow_cross_device: bool = True) -> Value:
 
 def _spread(source: Operand, like: Value) -> Value:
     if not isinstance(source, Value):
-        check_representable(source, like.dtype)
-        return broadcast(prims.full((), source, like.dtype, like.device), like.shape)
+        return broadcast(prims.full((), fitted(source, like.dtype), like.dtype, like.device), like.shape)
     return broadcast(to_device(to_dtype(source, like.dtype), like.device), like.shape)
 
 

@@ -3,7 +3,6 @@
 Wherever a scalar parameter may be a float, it may also be a `weak` value that stands for one.
 """
 
-import cmath
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -61,22 +60,6 @@ def require(name: str, categories: str, *operands: Operand) -> None:
     for a in operands:
         if operand_category(a) not in categories:
             raise NotImplementedError(f"{name} is not implemented for {a.dtype if isinstance(a, Value) else type(a)}")
-
-
-def check_representable(value: Operand, dtype: torch.dtype) -> None:
-    """Eager refuses a number that would overflow `dtype`. A negative one may wrap into an unsigned dtype."""
-    if isinstance(value, Value) or dtype is torch.bool:
-        return
-    if category(dtype) == "i":
-        limits = torch.iinfo(dtype)
-        lowest = limits.min or (-limits.max if isinstance(value, int) else 0)
-        fits = not value.imag and lowest <= value.real <= limits.max
-    else:
-        largest = torch.finfo(dtype).max
-        fits = all(abs(part) <= largest or not cmath.isfinite(part) for part in (value.real, value.imag))
-        fits = fits and (dtype.is_complex or not value.imag)
-    if not fits:
-        raise RuntimeError(f"value {value} cannot be converted to type {dtype} without overflow")
 
 
 def binary(promotion: Promotion = Promotion.DEFAULT) -> Callable[[Callable[..., Value]], Callable[..., Value]]:

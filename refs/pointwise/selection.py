@@ -9,12 +9,12 @@ import prims
 from prims.elementwise import category
 from prims.layout import contiguous_strides
 from refs.core.mutation import to_device
-from refs.core.promotion import Promotion, elementwise, is_host_scalar, result_dtype, to_dtype
+from refs.core.promotion import Promotion, elementwise, fitted, is_host_scalar, result_dtype, to_dtype
 from refs.core.registry import in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, result_strides, with_strides
 from refs.core.value import NoRef, Operand, Value
 from refs.pointwise.complex_numbers import complex, parts
-from refs.pointwise.operands import binary, check_representable, first_tensor, require
+from refs.pointwise.operands import binary, first_tensor, require
 
 _selecting = elementwise("input", "other", promotion=Promotion.EXACT)
 
@@ -59,7 +59,7 @@ def masked_fill(input: Value, mask: Value, value: Operand) -> Value:
         raise RuntimeError(f"a complex value cannot be converted to type {input.dtype} without overflow")
     if mask.device != input.device:
         raise RuntimeError(f"expected self and mask to be on the same device, but got {input.device} and {mask.device}")
-    check_representable(value, input.dtype)
+    fitted(value, input.dtype)  # raises on overflow
     if isinstance(value, Value) and not is_host_scalar(value):
         value = to_device(value, input.device)
     result = _select(mask, value, input, input.dtype)
@@ -103,7 +103,7 @@ def clamp(input: Value, min: Operand | None = None, max: Operand | None = None) 
     for bound, limit in ((min, prims.maximum), (max, prims.minimum)):
         if bound is not None:
             if category(input.dtype) == "i":
-                check_representable(bound, input.dtype)
+                fitted(bound, input.dtype)  # raises on overflow
             input = limit(input, bound)
     return input
 

@@ -12,6 +12,14 @@ from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")  # their workspaces follow from no shape rule
+_UPDATE_STATISTICS = (  # and their schemas do not say so
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+    "batch_norm_update_stats",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "native_batch_norm",
+)
 
 
 def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
@@ -19,7 +27,9 @@ def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
 
 
 def _written(op: OpOverload) -> list[str]:
-    return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    declared = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    hides_updates = op.namespace == "aten" and op.overloadpacket.__name__ in _UPDATE_STATISTICS
+    return [*declared, "running_mean", "running_var"] if hides_updates else declared
 
 
 def _call_on_copies(op: OpOverload, args: tuple, keywords: tuple) -> tuple:

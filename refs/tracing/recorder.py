@@ -164,6 +164,9 @@ class Recorder(Tracer):
                     known[step] = step.prim.run(substitute(step.args, Node, known.__getitem__))
         return known[node].item()
 
+    def share_storage(self, a: Any, b: Any) -> bool:
+        return a.storage is b.storage
+
     def peek(self, node: Node) -> Any:
         """The value that a 0-dim input has in this call."""
         with torch._C.DisableTorchFunction(), without_dispatch():

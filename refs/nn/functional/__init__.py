@@ -3,9 +3,11 @@
 # isort: off
 # fmt: off
 from refs.nn.functional.activations import (
-    celu, celu_, elu, elu_, gelu, glu, hardshrink, hardsigmoid, hardswish, hardtanh, hardtanh_, leaky_relu, leaky_relu_,
-    logsigmoid, mish, mish_, prelu, relu, relu6, relu_, selu, selu_, silu, softplus, softshrink, tanhshrink, threshold,
-    threshold_,
+    celu, celu_, elu, elu_, gelu, glu, logsigmoid, mish, mish_, selu, selu_, silu, softplus, tanhshrink,
+)
+from refs.nn.functional.rectifiers import (
+    hardshrink, hardsigmoid, hardswish, hardtanh, hardtanh_, leaky_relu, leaky_relu_, prelu, relu, relu6, relu_,
+    softshrink, threshold, threshold_,
 )
 from refs.nn.functional.dropout import alpha_dropout, dropout
 from refs.nn.functional.linear import (

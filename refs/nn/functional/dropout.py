@@ -6,10 +6,10 @@ import torch
 
 import prims
 from refs.core.promotion import demote, opmath, to_dtype, widen
-from refs.core.registry import implements, ref
+from refs.core.registry import honours_inplace, implements, ref
 from refs.core.shapes import format_strides
 from refs.core.value import Value
-from refs.nn.functional.activations import SELU_ALPHA, SELU_SCALE, honours_inplace
+from refs.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from refs.pointwise.copies import clone
 from refs.pointwise.operands import require
 from refs.sampling.draws import uniform_like
