@@ -42,7 +42,6 @@ class _Function:
         self.supplied = {node: i for i, node in reversed(list(enumerate(plan.graph.outputs)))}
         self.lines: list[str] = []
         self.uses: dict[Node, int] = {}  # the last line that needs each buffer
-        self.made: dict[Node, int] = {}
         # Results that only go on to another library call, as attention's workspaces do, are passed on untouched.
         self.inspected = {
             p.source
@@ -129,10 +128,20 @@ class _Function:
         else:
             self.assign(node, f"{self.constant(node.prim.run)}({self.argument(node.args)})")
 
+    def with_frees(self) -> list[str]:
+        """The lines, each followed by the release of what it was the last to use."""
+        dead: list[list[str]] = [[] for _ in self.lines]
+        for node, number in self.uses.items():
+            dead[number].append(self.names[node])
+        lines = []
+        for line, names in zip(self.lines[:-1], dead):
+            lines += [line, f"del {', '.join(names)}"] if names else [line]
+        return [*lines, self.lines[-1]]
+
 
 def build_launcher(plan: Plan, target: Target, kernels: list[Launcher]) -> Run:
     function, graph = _Function(plan, target), plan.graph
-    scope, launches = function.scope, 0
+    launches = 0
     for step in plan.steps:
         if isinstance(step, Launch):
             function.launch(step, function.constant(kernels[launches]))
@@ -141,34 +150,26 @@ def build_launcher(plan: Plan, target: Target, kernels: list[Launcher]) -> Run:
             function.lines.append(f"{function.tensor(step.target)}.copy_({function.tensor(step.value)})")
         else:
             function.call(step)
-    results = f"[{', '.join(function.tensor(node) for node in graph.outputs)}]"
-    dead: dict[int, list[str]] = {}
-    for node, line in function.uses.items():
-        dead.setdefault(line, []).append(function.names[node])
-    body = []
-    for number, line in enumerate(function.lines):
-        body += [
-            line,
-            *([f"del {', '.join(dead[number])}"] if number in dead and number + 1 < len(function.lines) else []),
-        ]
-    body.append(f"results = {results}")
-    views = any(node.root is not node for node in graph.outputs)
-    if launches < len(plan.steps) or views:  # PyTorch's own calls must neither record gradients nor cast
-        scope["plain"] = plain_calls
-        body = ["with plain():", *(f"    {line}" for line in body)]
-    heading = [
+    function.lines.append(f"results = [{', '.join(function.tensor(node) for node in graph.outputs)}]")
+    body = function.with_frees()
+    if launches < len(plan.steps) or any(node.root is not node for node in graph.outputs):
+        body = _inside(function.constant(plain_calls), body)
+    if launches and target.device.type == "cuda" and torch.cuda.device_count() > 1:
+        body = _inside(function.constant(lambda: torch.cuda.device(target.device)), body)
+    lines = [
         "def run(inputs, out=None):",
         f"[{', '.join(function.names[x] for x in graph.inputs)}] = inputs",
         "inputs.clear()",
+        *(["stream = current_stream()"] if launches else []),
+        *body,
+        f"return results if out is None else {function.constant(_deliver)}(results, out)",
     ]
-    if launches and target.device.type == "cuda" and torch.cuda.device_count() > 1:
-        scope["on_device"] = lambda: torch.cuda.device(target.device)
-        body = ["with on_device():", *(f"    {line}" for line in body)]
-    ending = "return results if out is None else deliver(results, out)"
-    scope["deliver"] = _deliver
-    text = "\n    ".join([*heading, *(["stream = current_stream()"] if launches else []), *body, ending])
-    exec(compile(text, "<nvprims launcher>", "exec"), scope)
-    return scope["run"]
+    exec(compile("\n    ".join(lines), "<nvprims launcher>", "exec"), function.scope)
+    return function.scope["run"]
+
+
+def _inside(manager: str, lines: list[str]) -> list[str]:
+    return [f"with {manager}():", *(f"    {line}" for line in lines)]
 
 
 def _deliver(results: list[torch.Tensor], out: Any) -> list[torch.Tensor]:

@@ -129,7 +129,7 @@ class _Planner:
         return with_schedule(replace(schedule, backwards=self.follows_a_sweep(group, problem)))
 
     def follows_a_sweep(self, group: Group, problem: Problem) -> bool:
-        """Whether it reads again a tensor larger than the L2 cache, of which a split reduction has left the end there."""
+        """Whether it reads again a large tensor whose end a split reduction has left in the L2 cache."""
         if problem.reductions or problem.forms or problem.spaces.transposed:
             return False
         large = {r.buffer for s in group.stages for r in s.reads if 2 * r.nbytes > self.properties.l2_bytes}

@@ -16,7 +16,8 @@ _INTEGERS = {
     torch.uint64: "unsigned long long",
 }  # fmt: skip
 NARROW = {
-    torch.float16: "nv::f16", torch.bfloat16: "nv::bf16", torch.float8_e4m3fn: "nv::e4m3", torch.float8_e5m2: "nv::e5m2",
+    torch.float16: "nv::f16", torch.bfloat16: "nv::bf16",
+    torch.float8_e4m3fn: "nv::e4m3", torch.float8_e5m2: "nv::e5m2",
 }  # fmt: skip
 STORAGE = _INTEGERS | NARROW | {torch.float32: "float", torch.float64: "double"}
 REGISTER = STORAGE | dict.fromkeys(NARROW, "float")
@@ -25,7 +26,9 @@ _MATH = (  # CUDA's own functions: `{f}` is the suffix of the float32 one
     "ceil floor trunc sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh "
     "acosh atanh erf erfc erfcx erfinv lgamma pow atan2 hypot copysign fmod fma"
 )
-_OURS = "maximum minimum sigmoid signbit quick_exp quick_sigmoid quick_div quick_tanh quick_erf divisor_scale divide_by"  # in `numbers.cuh`
+_OURS = (  # those of `numbers.cuh`
+    "maximum minimum sigmoid signbit divisor_scale divide_by quick_exp quick_sigmoid quick_div quick_tanh quick_erf"
+)
 
 _ANY = {"eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "where": "{0} ? {1} : {2}"}
 _BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}

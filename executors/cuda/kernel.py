@@ -54,7 +54,8 @@ class _Kernel:
         self.problem, self.schedule, self.body, self.spaces = problem, schedule, body, problem.spaces
         self.terms = reachable(need for store in body.stores for need in store.needs)
         buffers = [term.detail for term in self.terms if term.op == "load"] + [store.buffer for store in body.stores]
-        reach = [index.high for item in (*self.terms, *body.stores) if (index := item.index) and index.is_affine]
+        indices = [term.index for term in self.terms if term.index] + [store.index for store in body.stores]
+        reach = [index.high for index in indices if index.is_affine]
         reach += [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
         wide = max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
         self.parameters = Parameters("long long" if wide else "int")
@@ -93,7 +94,7 @@ class _Kernel:
         if head is not ZERO:
             whole.aligned = lambda scope: scope.place(lead).replace({whole.lane: ZERO})
         steps = -(-(2 * s.vector - 2) // s.lanes)
-        count = f"(part == 0 ? edges : 0)" if s.parts > 1 or not self.spaces.rows else "edges"
+        count = "(part == 0 ? edges : 0)" if s.parts > 1 or not self.spaces.rows else "edges"
         remap = f"n < 0 ? 0 : n < head ? n : n + vectors * {s.vector}"
         position = Axis("v", problem.width).index
         return [whole, Segment(inner, 1, steps, f"j * {s.lanes} + tx", count, True, position, remap=remap)]
@@ -314,7 +315,8 @@ class _Kernel:
         keep: list[list[Term]] = [[] for _ in phases]
         if self.schedule.hold != "registers":
             return keep
-        scope, computed = row.child(segment.coordinates), {}
+        scope = row.child(segment.coordinates)
+        computed: dict[Term, int] = {}  # in which phase
         for number, work in enumerate(phases):
             for term in reachable(self._ends(work), lambda term: segment.at_hand(term) or term in computed):
                 if term in computed:

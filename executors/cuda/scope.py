@@ -130,7 +130,8 @@ class Scope:
         if term.op == "inside":
             return f"(Unsigned)({self.show(self.place(term.index))}) < (Unsigned){parameters.size(term.detail)}"
         if term.op == "checked":
-            return f"nv::checked({args[0]}, {parameters.size(term.detail)}, {self.names[term.mask] if term.mask else 'true'})"
+            applies = self.names[term.mask] if term.mask else "true"
+            return f"nv::checked({args[0]}, {parameters.size(term.detail)}, {applies})"
         if term.op == "after":
             return args[0]
         if term.op == "field":

@@ -177,8 +177,8 @@ class Segment:
             elif not self.varies(term, scope):
                 if not any(other in elements for other in reachable([term], scope.names.__contains__)):
                     self.compute_once([term], scope)
-            elif term.op in ("load", "random") and (place := self.contiguous(term, scope)):
-                if all(need in scope.names for need in term.needs):
+            elif term.op in ("load", "random") and all(need in scope.names for need in term.needs):
+                if place := self.contiguous(term, scope):
                     text = scope.read(term, place[0], self.vector, place[1])
                     elements[term] = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
         return elements
@@ -212,14 +212,9 @@ class Segment:
         prefix = f"{'if (v_ok) ' * self.guarded}{scope.names[total]}"
         if not total.detail.merging:
             return [f"{prefix}.{call};" for call in _calls(total, inputs, "add_all")]
-        lines = []
-        for i in range(self.vector):
-            fields = [
-                f"{'(Index)' * (arg.dtype is not total.dtype or (k == 1 and total.detail.type[:3] == 'Arg'))}{name}[{i}]"
-                for k, (arg, name) in enumerate(zip(total.args, inputs))
-            ]
-            lines.append(f"{prefix}.merge({{{', '.join(fields)}}});")
-        return lines
+        if total.detail.type.startswith("Arg"):
+            inputs = [inputs[0], f"(Index){inputs[1]}"]
+        return [f"{prefix}.merge({{{', '.join(f'{name}[{i}]' for name in inputs)}}});" for i in range(self.vector)]
 
 
 def _is_segment_sum(store: Store) -> bool:

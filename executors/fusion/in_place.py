@@ -29,7 +29,7 @@ def scatters_in_place(graph: Graph, external: dict[Node, str]) -> dict[Update, N
             continue
         old = _through_copies(scatter.args[0])
         alone = all(uses[node] == 1 and node not in returned for node in old) and old[-1] is target
-        if alone and target.prim is INPUT and storages[target.args[1]] == updated[target] == 1:
-            if same_strides(target.shape, target.spec.strides, scatter.spec.strides):
-                found[update] = scatter
+        whole = target.prim is INPUT and storages[target.args[1]] == updated[target] == 1
+        if alone and whole and same_strides(target.shape, target.spec.strides, scatter.spec.strides):
+            found[update] = scatter
     return found

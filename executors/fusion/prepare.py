@@ -55,8 +55,10 @@ ACCUMULATORS = {
     "argmax": ("ArgMax", "position"), "argmin": ("ArgMin", "position"), "mean": ("Sum", "value"),
     "var": ("Welford", "variance()"), "sum_exp": ("SumExp", "total()"),
 }  # fmt: skip
-FIELDS = {"ArgMax": ("value", "position"), "ArgMin": ("value", "position"), "SumExp": ("peak", "sum")}
-FIELDS["Welford"] = ("count", "mean", "spread")
+FIELDS = {
+    "ArgMax": ("value", "position"), "ArgMin": ("value", "position"), "SumExp": ("peak", "sum"),
+    "Welford": ("count", "mean", "spread"),
+}  # fmt: skip
 _SHARED = {"mean": (prims.var, "Welford", "mean"), "amax": (prims.sum_exp, "SumExp", "peak")}
 
 

@@ -126,7 +126,8 @@ def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> S
     """Tiles whose inner axes are contiguous in `lead`, and whose rows are contiguous in `read`."""
 
     def run(access: Access, taken: Sequence[Axis]) -> tuple[Axis, ...]:
-        by_stride, result = {f: a for a, f in access.index.terms.items() if a in order and a not in taken}, []
+        by_stride = {f: a for a, f in access.index.terms.items() if a in order and a not in taken}
+        result: list[Axis] = []
         while (axis := by_stride.get(extent(result))) is not None:
             result.append(axis)
         return tuple(reversed(result))

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import gcd, prod
-from typing import NamedTuple
 
 import torch
 
@@ -20,7 +19,8 @@ MAX_UNROLLED = 4  # the most parts that one cat is written out in
 Values = Mapping[Axis, Index]
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Access:
     buffer: Node
     index: Index
     elements: int  # how many distinct ones it touches, at most; 0 for a seed or a host scalar, which move no bytes
@@ -82,7 +82,7 @@ class Stage:
     def renamed(self, values: Values) -> "Stage":
         if self.axes.isdisjoint(values):
             return self
-        reads = tuple(read._replace(index=read.index.replace(values)) for read in self.reads)
+        reads = tuple(Access(read.buffer, read.index.replace(values), read.elements) for read in self.reads)
         return replace(self, point=tuple(index.replace(values) for index in self.point), reads=reads)
 
     def terms(self, lowering: Lowering, values: Values) -> list[Term]:

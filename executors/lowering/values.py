@@ -46,6 +46,7 @@ class Lowering:
         self.in_memory, self.device = in_memory, device
         self.reductions: dict[tuple[Node, Index], Term] = {}  # results that the kernel holds, by their address
         self._terms: dict[tuple, Term] = {}
+        self._positions: dict[Term, Index] = {}  # with the bounds that the term itself drops
         self._values: dict[tuple, Term] = {}
 
     def term(
@@ -70,7 +71,7 @@ class Lowering:
 
     def position(self, index: Index) -> Term:
         term = self.term("index", torch.int64, index=index)
-        self._values[term,] = index  # type: ignore[assignment]
+        self._positions[term] = index
         return term
 
     def value(self, node: Node, point: Point, mask: Term | None = None) -> Term:
@@ -87,8 +88,8 @@ class Lowering:
     def _ask(self, node: Node, point: Point, mask: Term | None) -> Rule:
         return (yield node, point, mask)
 
-    def _drive(self, rule: Generator) -> Any:
-        stack: list[tuple[Any, Generator]] = [(None, rule)]
+    def _drive(self, rule: Generator[Any, Any, Any]) -> Any:
+        stack: list[tuple[Any, Generator[Any, Any, Any]]] = [(None, rule)]
         answer: Any = None
         while stack:
             try:
@@ -153,7 +154,7 @@ class Lowering:
     def _as_index(self, term: Term) -> Index | None:
         if term.op == "number" and type(term.detail) is int:
             return ZERO + term.detail
-        return self._values.get((term,))  # type: ignore[return-value]
+        return self._positions.get(term)
 
     def _fold_index(self, op: str, dtype: torch.dtype, terms: list[Term]) -> Term | None:
         """Integer arithmetic on `iota` stays in the index algebra, where a gather can see through it."""
@@ -172,7 +173,7 @@ class Lowering:
             return None
         return self.position(result) if max(-result.low, result.high) < _INDEX_LIMIT else None
 
-    def _indices(self, node: Node, point: Point, mask: Term | None) -> Generator:
+    def _indices(self, node: Node, point: Point, mask: Term | None) -> Generator[Any, Term, Point]:
         target = []
         for size, tensor in zip(node.args[0].shape, node.args[1]):
             term = yield tensor, point, mask
