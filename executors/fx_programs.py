@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 import prims
 from executors.compile import compile_graph, settle
 from executors.program import Options
+from executors.saved import as_saved
 from prims.graph import INPUT, PICK, Graph, Node, ancestors
 from prims.layout import is_dense
 from prims.prim import Kind, Spec, substitute
@@ -55,6 +56,7 @@ class Programs:
             if any(node.spec.offset or not is_dense(node.shape, node.spec.strides) for node in changed):
                 raise Untraceable("backward needs part of a tensor that forward updates in place")
             misaligned -= changed
+        self.saved = [(node, node in misaligned) for node in saved]
         self.kept = [inputs.index(node) if node.prim is INPUT and node not in changed else None for node in saved]
         extra = [
             Node(prims.clone, (node, node.spec.strides)) if node in changed else node
@@ -154,7 +156,8 @@ class _Step(torch.autograd.Function):
         programs = ctx.programs
         given = [cotangents[i] for i in programs.differentiable]
         given = [a if _is_ready(a) else a.clone(memory_format=torch.contiguous_format) for a in given]
-        gradients = dict(zip(programs.with_gradient, programs.backward.run([*ctx.saved_tensors, *given])))
+        saved = [as_saved(tensor, *expected) for tensor, expected in zip(ctx.saved_tensors, programs.saved)]
+        gradients = dict(zip(programs.with_gradient, programs.backward.run([*saved, *given])))
         return None, *map(gradients.get, range(ctx.count))
 
 

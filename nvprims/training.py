@@ -13,13 +13,14 @@ import torch
 import prims
 from executors.compile import compile_graph, settle
 from executors.program import Options, Program
+from executors.saved import as_saved
 from nvprims import torch_hooks
 from nvprims.jit_trace import Trace
 from nvprims.report import Report
 from nvprims.training_cotangents import specialise
 from nvprims.training_split import is_call, split
 from nvprims.training_unfused import Unfused
-from prims.graph import INPUT, PICK, Graph, Node
+from prims.graph import INPUT, PICK, Graph
 from prims.layout import same_strides
 from prims.printing import describe
 from refs.core.value import Untraceable
@@ -123,7 +124,7 @@ class Fused(torch.autograd.Function):
         cotangents = [arrived[k] for k in step.differentiable]
         inputs = list(ctx.saved_tensors)
         for k in range(len(inputs)) if ctx.hooked else step.unchecked:
-            inputs[k] = _as_saved(inputs[k], step.saved[k], k in step.misaligned)
+            inputs[k] = as_saved(inputs[k], step.saved[k], k in step.misaligned)
         if torch.is_grad_enabled() or torch_hooks.interception() or not all(map(_is_ordinary, cotangents)):
             held = [(ref(), version) for ref, version in ctx.held] if ctx.hooked else ctx.held
             positions, gradients = step.unfused.run(inputs, cotangents, held, ctx.call)
@@ -145,16 +146,3 @@ apply_step = torch_hooks.raw_apply(Fused)
 
 def _is_ordinary(cotangent: Any) -> bool:
     return cotangent is None or (is_plain(cotangent) and torch_hooks.has_memory(cotangent))
-
-
-def _as_saved(tensor: torch.Tensor, node: Node, misaligned: bool) -> torch.Tensor:
-    """The tensor in the layout that backward was built for. A hook may hand back a copy in another."""
-    shape, _, _, strides, _ = node.spec
-    if tensor is None or tensor.shape != shape:  # a library's workspace, which only that library reads
-        return tensor
-    if same_strides(shape, tensor.stride(), strides) and (misaligned or not tensor.data_ptr() & 15):
-        return tensor
-    copy = tensor.new_empty_strided(shape, strides)
-    distinct = tuple([slice(None) if stride else slice(1) for stride in strides])
-    copy[distinct] = tensor[distinct]
-    return copy

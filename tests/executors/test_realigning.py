@@ -1,4 +1,4 @@
-"""Tensors mapped from a file may start at any byte."""
+"""Programs get tensors that lie otherwise than they expect: at any byte of a mapped file, or moved by a hook."""
 
 import torch
 
@@ -35,3 +35,11 @@ def test_the_mode_reads_and_updates_the_original():
     with nvprims.TorchRefsNvfuserMode(executor="emulator", strict=True):
         results = update(actual)
     torch.testing.assert_close((results, actual), (update(expected), expected))
+
+
+def test_backward_accepts_a_saved_tensor_that_a_hook_laid_out_anew():
+    x = torch.arange(12.0).view(3, 4).T.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda packed: packed):
+        y = make_traced(torch.sin)(x, executor="emulator")
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
