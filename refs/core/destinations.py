@@ -23,6 +23,7 @@ _EXACT_DTYPE = _names("""addbmm addmm addmv amax amin argmax argmin avg_pool2d a
     scatter scatter_add scatter_reduce searchsorted sgn sign signbit slice_scatter softplus softshrink take tril triu
     trunc vdot vector_norm where alias_copy as_strided_copy diagonal_copy expand_copy narrow_copy permute_copy
     split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
+    histogram lu_solve lu_unpack ormqr qr triangular_solve _linalg_svd svd
     """)
 _EXACT_DTYPES_IF_SEVERAL = _names("aminmax cummax cummin frexp kthvalue max min mode sort topk")
 

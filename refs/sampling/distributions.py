@@ -8,6 +8,7 @@ import torch
 import prims
 from prims.elementwise import category
 from refs.core.eager import Concrete
+from refs.core.mutation import store_out
 from refs.core.promotion import opmath, to_dtype
 from refs.core.registry import implements, in_place, library_call, ref
 from refs.core.shapes import broadcast, broadcast_shape, format_strides, with_format, with_strides
@@ -142,6 +143,12 @@ def _trials(input: Value, p: Operand, generator: Any) -> Value:
 def bernoulli(input: Value, p: Operand | None = None, *, generator: Any = None) -> Value:
     """1 with probability `p`, which by default is the input, and else 0."""
     return with_format(_trials(input, input if p is None else p, generator))
+
+
+@implements("bernoulli.out")
+def _bernoulli_into(input: Value, *, generator: Any = None, out: Value) -> Any:
+    """Every dtype holds 0 and 1, so `out` may have any."""
+    return store_out(out, bernoulli(input, generator=generator).to(out.dtype))
 
 
 @ref("bernoulli_")

@@ -23,6 +23,7 @@ ALLOWED = {
     "masked fill with an own element": lambda x: x.masked_fill_(x > 7, x[1, 1]),
     "wider": lambda x: torch.add(x, 1, out=torch.empty_like(x, dtype=torch.float64)),
     "magnitude": lambda x: torch.abs(x * 1j, out=torch.empty_like(x)),
+    "certain draws": lambda x: torch.bernoulli(x.sign(), out=x.long()),
     "truth in bytes": lambda x: torch.any(x, 0, out=x.new_empty(4, dtype=torch.uint8)),
 }
 WRONG_DTYPE = {
