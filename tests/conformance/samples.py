@@ -20,7 +20,7 @@ _SPECIAL = (float("nan"), float("inf"), -float("inf"), -0.0, 0.0, 1.0, -2.5)
 # Elsewhere eager may hang, or assert on the device, when given NaN.
 _ALSO_EXTREMAL = {
     *("softmax", "log_softmax", "logsumexp", "logcumsumexp", "cumsum", "cumprod", "cummax", "cummin", "aminmax"),
-    *("max", "min", "var_mean", "std_mean", "clamp", "lerp", "addcmul", "addcdiv", "native_layer_norm"),
+    *("max", "min", "var_mean", "std_mean", "clamp", "lerp", "addcmul", "addcdiv", "nn.functional.layer_norm"),
     *("native_batch_norm", "nn.functional.group_norm", "nn.functional.gelu", "nn.functional.leaky_relu"),
 }
 

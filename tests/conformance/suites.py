@@ -57,12 +57,17 @@ def _under_refs(function):
 def _refusal(error):
     """The failure for an exception that says "I do not do this", or None for any other."""
     message = " ".join(str(error).split())
-    if missing := re.search(r"no _refs support for .*?\((\w+\.\w+\.\w+)\)(: .*)?", message):
-        message = f"no ref for {missing[1]}{missing[2] or ''}"
+    if missing := re.search(r"no _refs support for .*?\(\w+\.(\w+)\.(\w+)\)(: .*)?", message):
+        tags = getattr(getattr(getattr(torch.ops.aten, missing[1], None), missing[2], None), "tags", ())
+        why = ": the shape of its result depends on data" if torch.Tag.dynamic_output_shape in tags else ""
+        message = f"no ref for {missing[1]}{missing[3] or why}"
     elif not isinstance(error, Unsupported):
         return None
-    cause = "library" if "library" in message else "data" if re.search(r"\bdata\b", message) else "gap"
-    return Failure(cause, message[:160])
+    elif library := re.search(r"leave (\S+) to PyTorch: a library call", message):
+        return Failure("library", library[1])
+    # What is left goes in a list, which should not name this run's files.
+    message = re.sub(r"^a strict run cannot (be traced: |leave )| to PyTorch(?=:)| \(\S+:\d+\)", "", message)
+    return Failure("data" if re.search(r"\bdata\b", message) else "gap", message[:160])
 
 
 def _outcome(function, eager, **options):
@@ -182,7 +187,7 @@ def _has_errors(op, device, dtype):
 SUITES = {
     suite.name: suite
     for suite in (
-        Suite("refs", _refs, ("b8", "u8", "i64", "bf16", "f32", "c64"), samples=12, share=0.2),
+        Suite("refs", _refs, tuple(DTYPES), samples=12, share=0.15),
         Suite("errors", _errors, ("main",), samples=0, share=1, applies=_has_errors),
         Suite("gradients", _gradients, ("f64",), samples=8, share=0.3, applies=_differentiable),
         Suite("kernels", _kernels, ("i64", "bf16", "f32"), samples=5, share=0.08),

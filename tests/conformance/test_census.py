@@ -1,4 +1,4 @@
-"""aten_census.tsv has the overloads that 13 types of model call on the CPU, and how many of them call each."""
+"""aten_census.tsv has the ATen overloads that 13 types of model call on the CPU, and how many of them call each."""
 
 import csv
 from pathlib import Path
@@ -14,9 +14,9 @@ def test_every_overload_that_models_call_has_a_ref_or_depends_on_data():
         rows = list(csv.DictReader(file, delimiter="\t"))
     missing = []
     for row in rows:
-        namespace, name, overload = row["op"].split(".")
-        op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-        # Library calls have refs too. The profiler's operators mark time and compute nothing.
-        if not (lookup(op) or is_composite(op) or row["class"] == "data-dependent" or namespace == "profiler"):
+        _, name, overload = row["op"].split(".")
+        op = getattr(getattr(torch.ops.aten, name), overload)
+        # Library calls have refs too.
+        if not (lookup(op) or is_composite(op) or row["class"] == "data-dependent"):
             missing.append(row["op"])
     assert len(rows) > 200 and not missing

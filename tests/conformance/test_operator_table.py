@@ -1,0 +1,9 @@
+import pytest
+
+from tests.conformance.expectations import RELEASE
+from tests.conformance.operator_table import PAGE, TABLE_RELEASE, render
+
+
+@pytest.mark.skipif(RELEASE != TABLE_RELEASE, reason="each release has its own operator database")
+def test_the_manuals_table_is_current():
+    assert PAGE.read_text() == render(), "run `python -m tests.conformance.operator_table`"
