@@ -24,7 +24,8 @@ class Run:
     def __init__(self, function, call):
         self.function, self.call, self.given = function, call, call.copy()
         torch.manual_seed(0)
-        self.results = tree_leaves(function(*self.given.args, **self.given.kwargs))
+        returned = function(*self.given.args, **self.given.kwargs)
+        self.results, self.is_bare = tree_leaves(returned), isinstance(returned, torch.Tensor)
         self.leaves = self.results + self.given.tensors()
 
     def aliases(self, tensor):

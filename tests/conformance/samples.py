@@ -13,7 +13,7 @@ from refs.meta.mismatch import describe
 from tests.conformance.expectations import DTYPES
 
 # Importing the database forbids setting torch.backends flags, for every other test in the process.
-vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
+torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
 OPS = {op.full_name: op for op in op_db}
 _SPECIAL = (float("nan"), float("inf"), -float("inf"), -0.0, 0.0, 1.0, -2.5)
@@ -103,6 +103,17 @@ def awkward(op, calls, count):
     if isinstance(op, (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)) or op.name in _ALSO_EXTREMAL:
         variants += [_extremal(op, call) for call in largest if call.tensors()[0].is_floating_point()]
     return variants
+
+
+def destinations(op, runs):
+    """For each of eager's runs, functions and calls that write its result: in place, and to full and empty `out=`."""
+    for run in runs:
+        call, results = run.call, run.results
+        if op.inplace_variant is not None:
+            yield op.inplace_variant, call
+        if op.supports_out and results and all(isinstance(t, torch.Tensor) and is_dense(t) for t in results):
+            for outs in ([torch.ones_like(t) for t in results], [t.new_empty(0) for t in results]):
+                yield op.op, Call(call.args, call.kwargs | {"out": outs[0] if run.is_bare else tuple(outs)})
 
 
 def _spread(tensor):

@@ -11,9 +11,19 @@ import nvprims
 import refs
 from executors.program import Unsupported
 from refs.meta import MetaCrossRefDispatchMode, MetaCrossRefFunctionMode
+from refs.core.value import NoRef
 from tests.conformance.agreement import Run, disagreement
+from tests.conformance.by_name import by_name, has_ref
 from tests.conformance.expectations import DTYPES, WRONG, Failure
-from tests.conformance.samples import awkward, dtypes_of, error_samples, main_dtype, samples, tensors_in
+from tests.conformance.samples import (
+    awkward,
+    destinations,
+    dtypes_of,
+    error_samples,
+    main_dtype,
+    samples,
+    tensors_in,
+)
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -61,7 +71,7 @@ def _refusal(error):
         tags = getattr(getattr(getattr(torch.ops.aten, missing[1], None), missing[2], None), "tags", ())
         why = ": the shape of its result depends on data" if torch.Tag.dynamic_output_shape in tags else ""
         message = f"no ref for {missing[1]}{missing[3] or why}"
-    elif not isinstance(error, Unsupported):
+    elif not isinstance(error, (Unsupported, NoRef)):
         return None
     elif library := re.search(r"leave (\S+) to PyTorch: a library call", message):
         return Failure("library", library[1])
@@ -92,6 +102,23 @@ def _kernels(op, device, dtype, limit):
         yield _outcome(nvprims.jit(op.op, executor=executor, strict=True), eager, values=op.name not in _UNINITIALISED)
 
 
+def _destinations(op, device, dtype, limit, route=_under_refs):
+    for function, call in destinations(op, list(_accepted(op.op, samples(op, device, dtype, limit)))):
+        for eager in _accepted(function, [call]):
+            yield _outcome(route(function), eager, values=op.name not in _UNINITIALISED)
+
+
+def _direct(op, device, dtype, limit):
+    calls = samples(op, device, dtype, limit)
+    for eager in _accepted(op.op, calls + awkward(op, calls, 1)):
+        yield _outcome(by_name(op.op), eager, values=op.name not in _UNINITIALISED)
+    yield from _destinations(op, device, dtype, limit, by_name)
+    if _differentiable(op, device, dtype):
+        yield from _gradients(op, device, dtype, limit, by_name)
+    if _has_errors(op, device, dtype):
+        yield from _errors(op, device, dtype, limit, by_name)
+
+
 def _with_gradients(op):
     def run(*args, **kwargs):
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
@@ -103,14 +130,14 @@ def _with_gradients(op):
     return run
 
 
-def _gradients(op, device, dtype, limit):
+def _gradients(op, device, dtype, limit, route=_under_refs):
     function = _with_gradients(op)
     for eager in _accepted(function, samples(op, device, dtype, limit, requires_grad=True)):
         if eager.results:
-            yield _outcome(_under_refs(function), eager, layouts=False)
+            yield _outcome(route(function), eager, layouts=False)
 
 
-def _errors(op, device, dtype, limit):
+def _errors(op, device, dtype, limit, route=_under_refs):
     def raised(function, call):
         try:
             function(*call.args, **call.kwargs)
@@ -121,7 +148,7 @@ def _errors(op, device, dtype, limit):
     for call in error_samples(op, device):
         if (expected := raised(op.op, call)) is None:
             continue
-        found = raised(_under_refs(op.op), call)
+        found = raised(route(op.op), call)
         if failure := _refusal(found):
             yield failure._replace(call=str(call))
         elif isinstance(found, type(expected)):
@@ -184,10 +211,16 @@ def _has_errors(op, device, dtype):
     return op.error_inputs_func is not None and dtype == main_dtype(op, device)
 
 
+def _has_destinations(op, device, dtype):
+    return op.supports_out or op.inplace_variant is not None
+
+
 SUITES = {
     suite.name: suite
     for suite in (
         Suite("refs", _refs, tuple(DTYPES), samples=12, share=0.15),
+        Suite("destinations", _destinations, ("i64", "f32"), samples=4, share=0.15, applies=_has_destinations),
+        Suite("direct", _direct, ("i64", "f32", "c64"), samples=8, share=0.15, applies=lambda op, *_: has_ref(op)),
         Suite("errors", _errors, ("main",), samples=0, share=1, applies=_has_errors),
         Suite("gradients", _gradients, ("f64",), samples=8, share=0.3, applies=_differentiable),
         Suite("kernels", _kernels, ("i64", "bf16", "f32"), samples=5, share=0.08),

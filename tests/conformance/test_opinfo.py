@@ -53,6 +53,14 @@ def test_refs(conforms):
     conforms("refs")
 
 
+def test_destinations(conforms):
+    conforms("destinations")
+
+
+def test_direct(conforms):
+    conforms("direct")
+
+
 def test_errors(conforms):
     conforms("errors")
 
