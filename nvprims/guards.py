@@ -3,13 +3,15 @@
 It is flat, generated Python, as it runs on every call. It reaches each tensor by its path and holds none.
 """
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from nvprims import torch_hooks
-from nvprims.guards_state import Place, State, lineage
+from nvprims.guards_holders import Place, lineage
+from nvprims.guards_state import State
 from refs.tracing.recorder import is_plain
 
 MISS = object()
@@ -25,7 +27,7 @@ class Source:
         self.checks: list[str] = []
         self.body: list[str] = []
         self.variables: dict[Place, str] = {}
-        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor}
+        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, "modules": sys.modules}
         self._names: dict[int, str] = {}
 
     def constant(self, value: Any) -> str:
@@ -98,7 +100,13 @@ def guard_state(source: Source, state: State, tensors: Sequence[torch.Tensor]) -
         for test, constant in place.tests:
             if test:
                 source.require(test.format(source.variable(place), source.constant(constant)))
-    return [source.variable(state.found[id(tensor)]) for tensor in tensors]
+    names = [source.variable(state.found[id(tensor)]) for tensor in tensors]
+    for place in state.places:  # such as an optimizer's state: an argument that is no key now must not become one
+        keyed = isinstance(place.value, (dict, set)) and isinstance(next(iter(place.value), None), torch.Tensor)
+        for name, tensor in zip(names, tensors) if keyed and not any(s.unsteady for s in lineage(place)) else ():
+            if state.found[id(tensor)].argument and tensor not in place.value:
+                source.require(f"{name} not in {source.variable(place)}")
+    return names
 
 
 def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
@@ -106,6 +114,12 @@ def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.
     source.require(f"{source.constant(checker)}({', '.join([*names, source.constant(_PROBE)])})")
     for name, tensor in zip(names, tensors):
         source.checks.append(f"if {name}.data_ptr() & 15 != {tensor.data_ptr() & 15}: return MISS")
+
+
+def guard_leaves(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    for name, tensor in zip(names, tensors):
+        if tensor.requires_grad:
+            source.require(f"{name}.is_leaf is {tensor.is_leaf}")
 
 
 def _sharing(*tensors: torch.Tensor) -> list[int]:

@@ -4,80 +4,69 @@ The search starts at the function and its arguments. It follows containers, clos
 globals, attributes and methods whose names occur in code it has met. It reads no code of torch or of Python itself.
 """
 
-import dis
+import contextvars
+import dataclasses
 import enum
 import functools
+import io
+import queue
 import sys
+import threading
 import types
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 
-ATOMS = {
-    type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size,
-    torch.dtype, torch.device, torch.layout, torch.memory_format,
-}  # fmt: skip
-MISSING = object()
+from nvprims import guards_holders as holders
+from nvprims.guards_code import (
+    compares_tensor_type,
+    count_loads,
+    global_names,
+    imported_modules,
+    is_library,
+    nested_code,
+)
+from nvprims.guards_holders import ATOMS, MISSING, Access, Holder, Place, lineage
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "prims", "refs", "executors", "nvprims"} - {"test"}
-_IMPLICIT = "forward backward setup_context __call__ __getattr__ __getattribute__ __getitem__ __iter__ __enter__"
+_SPECIAL = (
+    "call getattr getattribute get getitem setitem missing contains len iter next enter exit bool int float index "
+    "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow neg"
+)
+_IMPLICIT = ["forward", "backward", "setup_context", *(f"__{name}__" for name in _SPECIAL.split())]
+_REFLECTION = ("getattr", "hasattr", "vars", "asdict", "astuple", "__dict__")  # they read attributes unnamed
+_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 _MODULE = "training _parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
 _LONGEST = 4096  # a longer captured container is data, not configuration: only its length is looked at
+_PARTS: list[tuple[Any, tuple[str, ...]]] = [
+    (types.MethodType, (".__func__", ".__self__")),
+    (types.BuiltinMethodType, (".__name__", ".__self__")),
+    (functools.partial, (".func", ".args", ".keywords")),
+    ((staticmethod, classmethod), (".__func__",)),
+    (property, (".fget",)),
+    (slice, (".start", ".stop", ".step")),
+    (types.MappingProxyType, (".copy()",)),
+    (weakref.ref, ("()",)),
+    (contextvars.ContextVar, (".get(...)",)),
+]
 
 
-class Place:
-    """`step` is the expression for `value`, with `{}` for the parent's."""
-
-    __slots__ = ("parent", "step", "value", "name", "argument", "twin", "tests", "unsteady")
-
-    def __init__(self, parent: "Place | None", step: str, value: Any, name: str = "") -> None:
-        self.parent, self.step, self.value = parent, step, value
-        self.name: str = name or (parent.name if parent else "")  # the variable or attribute that code knows it by
-        self.argument: bool = parent.argument if parent else step != "fn"
-        self.twin: Place | None = None  # an earlier place with the same object
-        self.tests: list[tuple[str, Any]] = []  # true of the value `{0}`, given the constant `{1}`
-        self.unsteady = False  # whether the function itself changes it
+def _is_consumed(value: Any) -> bool:
+    """Whether using it takes something from it, or hands something on, in a way that cannot be undone."""
+    is_iterator = isinstance(value, Iterator) and is_library(type(value)) and not isinstance(value, io.IOBase)
+    return (is_iterator and type(value) not in weakref.ProxyTypes) or isinstance(
+        value, (queue.Queue, queue.SimpleQueue)
+    )
 
 
-def _is_library(value: Any) -> bool:
-    if isinstance(value, types.FunctionType):
-        name = value.__globals__.get("__name__")
-    else:
-        name = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    return isinstance(name, str) and name.partition(".")[0] in _LIBRARIES
-
-
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
+def _has_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) or issubclass(kind, (threading.local, *weakref.ProxyTypes))
 
 
 def _item(key: Any) -> str:
     return "{}[" + repr(key).replace("{", "{{").replace("}", "}}") + "]"
-
-
-def _cell_contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-class Holder:
-    """Something mutable, and what it held when it was found."""
-
-    def __init__(self, place: Place, read: Callable[[], dict], write: Callable[[dict], Any]) -> None:
-        self.place, self.read, self.write = place, read, write
-        self.before = read()
-        self.children: dict[Any, Place] = {}
-
-    def changed_keys(self) -> list[Any]:
-        now, before = self.read(), self.before
-        return [key for key in before | now if now.get(key, MISSING) is not before.get(key, MISSING)]
 
 
 class State:
@@ -86,14 +75,31 @@ class State:
     def __init__(self, fn: Any, args: tuple, kwargs: dict[str, Any], follow_function: bool = True) -> None:
         self.places: list[Place] = []
         self.found: dict[int, Place] = {}  # by the id of the value
-        self.names = set(_IMPLICIT.split())
+        self.names = set(_IMPLICIT)
+        self.stores: list[tuple[Place, str, Any]] = []  # the attributes that every call sets, and their values
         self._holders: list[Holder] = []
+        self._generators: list[Holder] = []
+        self._consumed: list[Place] = []
+        self._module_kinds: set[type] = set()
+        self._modules = Place(None, "modules", sys.modules)
         self._code: set[types.CodeType] = set()
         self._waiting: dict[str, list[tuple[Place, Holder | None]]] = defaultdict(list)  # until code names them
+        self._released: set[int] = set()  # a place may wait for several names
         self._queue = deque([Place(None, "args", args), Place(None, "kwargs", kwargs)])
         if follow_function:
             self._queue.append(Place(None, "fn", fn))
         self._search()
+        if "random" in self.names:  # as an attribute of NumPy, which is not searched
+            self._watch_generator(self._modules, sys.modules.get("numpy.random"))
+
+    def obstacle(self) -> str | None:
+        """Names something that a trace would use up or get wrong."""
+        for place in self._consumed:
+            if place.name in self.names or not (place.parent and place.parent.step == "{}.__dict__"):
+                return f"the function uses a {type(place.value).__name__}, whose items come only once"
+        for code in filter(compares_tensor_type, self._code):
+            return f"{code.co_name} compares a type with Tensor; use isinstance ({code.co_filename})"
+        return None
 
     def place_of(self, value: Any) -> Place | None:
         """As a last resort, this looks under attributes that no code names: `getattr` may have built the name."""
@@ -108,32 +114,38 @@ class State:
     def side_effect(self, tensors: Collection[int]) -> str | None:
         """Names a change that the function made and that matters to a later call. `tensors` has the ids it used.
 
-        A counter or a log, which the function adds to and never reads, does not matter.
+        A counter or a log, which the function adds to and never reads, does not matter. An attribute that it only
+        sets goes to `stores`.
         """
+        if any(holder.changed_keys() for holder in self._generators):
+            return "the function draws random numbers from Python or NumPy"
         in_use = {place for i in tensors if i in self.found for place in lineage(self.found[i])}
         for holder in self._holders:
             for key in holder.changed_keys():
                 child = holder.children.get(key)
                 name = child.name if child else key if isinstance(key, str) else holder.place.name
                 consumed = key not in holder.read()
-                if holder.place.argument or consumed or child in in_use or self._loads(name) > 1:
+                loads, unseen = count_loads(self._code, name), key in holder.read_unseen
+                stored = holder.attributes and not loads and type(holder.read().get(key, MISSING)) in ATOMS
+                if holder.place.argument or consumed or child in in_use or loads > 1 or (key == "training" and loads):
                     return f"the function changes {name or 'an argument'!r}, a Python object that outlives the call"
+                if stored:
+                    self.stores.append((holder.place, key, holder.read()[key]))
                 holder.place.tests = holder.place.tests[:1]
-                if child:
+                if child and not (stored and unseen):
                     child.unsteady = True
         return None
 
     def restore(self) -> None:
         """Undoes the function's changes, so that it can be run again as if for the first time."""
-        for holder in self._holders:
+        for holder in (*self._holders, *self._generators):
             if holder.changed_keys():
                 holder.write(holder.before)
 
-    def _loads(self, name: str) -> int:
-        """How often the code reads a variable, attribute or key of this name."""
-        reads = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")
-        users = [code for code in self._code if name in (*code.co_names, *code.co_freevars, *code.co_consts)]
-        return sum(i.opname in reads and i.argval == name for code in users for i in dis.get_instructions(code))
+    def put_back(self, place: Place, name: str) -> None:
+        """Undoes one of `stores`."""
+        before = next(holder.before for holder in self._holders if holder.place is place)
+        place.value[name] = before.get(name, place.value[name])
 
     def _search(self) -> None:
         while self._queue:
@@ -146,13 +158,18 @@ class State:
                 self._composite(place)  # these are made afresh all the time, so their identity means nothing
             elif (first := self.found.setdefault(id(value), place)) is not place:
                 place.twin = first
-            elif not isinstance(value, torch.Tensor):
+            elif isinstance(value, torch.Tensor):
+                self._tensor(place)
+            else:
                 self._composite(place)
 
     def _learn(self, names: Iterable[str]) -> None:
         for name in names:
             self.names.add(name)
-            self._queue.extend(place for place, _ in self._waiting.pop(name, ()))
+            for place, _ in self._waiting.pop(name, ()):
+                if id(place) not in self._released:
+                    self._released.add(id(place))
+                    self._queue.append(place)
 
     def _add(self, parent: Place, step: str, value: Any, name: str = "") -> Place:
         self._queue.append(Place(parent, step, value, name))
@@ -168,15 +185,27 @@ class State:
             place.tests.append(("{0} == {1}", value) if exact else ("repr({0}) == {1}", repr(value)))
         else:
             place.tests += [("type({0}) is {1}", type(value)), ("{0} == {1}", value)]
+            if type(value) is str:
+                self._learn([value])  # it may be given to `getattr`
+
+    def _tensor(self, place: Place) -> None:
+        """Its layout is guarded elsewhere. These are the attributes that a user has put on it."""
+        attributes = vars(place.value) if type(place.value) in (torch.Tensor, torch.nn.Parameter) else {}
+        count = Place(place, "len(getattr({}, '__dict__', ()))", len(vars(place.value)), "hasattr")
+        self._when_named(count, None, also=["getattr"])
+        if attributes:
+            own = Place(place, "{}.__dict__", attributes)
+            self._attributes(own, "{}", attributes, self._hold(own, holders.mapping_access(attributes)))
 
     def _composite(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if isinstance(value, (types.ModuleType, type, enum.Enum)):
+        if issubclass(kind, (types.ModuleType, type, enum.Enum)):
             place.tests.append(("{0} is {1}", value))
-            if not isinstance(value, enum.Enum) and not _is_library(value):
+            self._watch_generator(place, value)
+            if not isinstance(value, enum.Enum) and not is_library(value):
                 self._attributes(place, "{}.__dict__", vars(value), None)
                 for i, base in enumerate(getattr(value, "__bases__", ())):
-                    if not _is_library(base):
+                    if not is_library(base):
                         self._add(place, f"{{}}.__bases__[{i}]", base)
             return
         if kind is types.FunctionType:
@@ -186,24 +215,28 @@ class State:
         if place.parent or place.step == "fn":
             place.tests.append(("type({0}) is {1}", kind))
         for kinds, parts in _PARTS:
-            if isinstance(value, kinds):
+            if issubclass(kind, kinds):
                 for part in parts:
-                    self._add(place, f"{{}}.{part}", getattr(value, part))
+                    self._add(place, "{}" + part, eval("value" + part))
                 return
+        if _is_consumed(value):
+            return self._consumed.append(place)
+        self._watch_generator(place, value)
         if isinstance(value, (tuple, list, deque)):
             self._sequence(place)
         elif isinstance(value, dict):
             self._mapping(place)
         elif isinstance(value, (set, frozenset)):
-            if len(value) <= _LONGEST and all(type(item) in ATOMS for item in value) and place.argument:
-                place.tests.append(("{0} == {1}", frozenset(value)))
+            self._set(place)
         elif hasattr(kind, "tobytes") and hasattr(kind, "shape"):  # NumPy's arrays and scalars
             contents = (value.dtype, value.shape, value.tobytes())
             place.tests.append(("({0}.dtype, {0}.shape, {0}.tobytes()) == {1}", contents))
+            if value.shape and not value.dtype.hasobject:
+                self._hold(place, holders.array_access(value))
         elif isinstance(value, (int, float, complex, str)):
             place.tests.append(("{0} == {1}", value))
         elif isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)) or not (
-            kind.__dictoffset__ or hasattr(kind, "__slots__")
+            _has_dict(kind) or hasattr(kind, "__slots__")
         ):
             return place.tests.append(("{0} is {1} or {0} == {1}", value))
         if kind not in (tuple, list, dict):
@@ -213,27 +246,26 @@ class State:
         fn = place.value
         place.tests.append(("{0}.__code__ is {1}", fn.__code__))
         for i, (name, cell) in enumerate(zip(fn.__code__.co_freevars, fn.__closure__ or ())):
-            holder = self._hold(place, *_cell_access(name, cell))
+            holder = self._hold(place, holders.cell_access(name, cell))
             if holder.before[name] is not MISSING:
                 holder.children[name] = self._add(
                     place, f"{{}}.__closure__[{i}].cell_contents", cell.cell_contents, name
                 )
-        if _is_library(fn):
+        if is_library(fn):
             return
         for part in ("__defaults__", "__kwdefaults__"):
             if getattr(fn, part):
                 self._add(place, f"{{}}.{part}", getattr(fn, part))
-        codes = list(_nested_code(fn.__code__))
+        if vars(fn):
+            own = Place(place, "{}.__dict__", vars(fn))
+            self._attributes(own, "{}", vars(fn), self._hold(own, holders.mapping_access(vars(fn))))
+        codes = list(nested_code(fn.__code__))
         self._code.update(codes)
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         self._learn([*names, *(text for code in codes for text in code.co_consts if type(text) is str)])
-        if not all(
-            callable(v) or type(v) is types.ModuleType for n in names if (v := fn.__globals__.get(n)) is not None
-        ):
-            # An attribute may be named like a global that changes all the time. Telling them apart is slow.
-            instructions = [instruction for code in codes for instruction in dis.get_instructions(code)]
-            names = list(dict.fromkeys(i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))))
-        holder = self._hold(place, *_mapping_access(fn.__globals__, names))
+        for name in imported_modules(codes):
+            self._add(self._modules, _item(name), sys.modules[name])
+        holder = self._hold(place, holders.mapping_access(fn.__globals__, global_names(codes, fn.__globals__)))
         for name, value in holder.before.items():
             holder.children[name] = child = self._add(place, "{}.__globals__" + _item(name)[2:], value, name)
             child.argument = False
@@ -244,13 +276,24 @@ class State:
         if len(items) <= _LONGEST or place.argument:
             children = {i: self._add(place, f"{{}}[{i}]", item) for i, item in enumerate(items)}
             if not isinstance(items, tuple):
-                self._hold(place, *_sequence_access(items)).children = children
+                self._hold(place, holders.sequence_access(items)).children = children
+
+    def _set(self, place: Place) -> None:
+        items = place.value
+        place.tests.append(("len({0}) == {1}", len(items)))
+        if len(items) <= _LONGEST:
+            if all(type(item) in ATOMS or isinstance(item, (type, enum.Enum)) for item in items):
+                place.tests.append(("{0} == {1}", frozenset(items)))
+            else:
+                self._add(place, "tuple({})", tuple(items))
+            if isinstance(items, set):
+                self._hold(place, holders.set_access(items))
 
     def _mapping(self, place: Place) -> None:
         items = place.value
         if len(items) > _LONGEST and not place.argument:
             return place.tests.append(("len({0}) == {1}", len(items)))
-        holder = self._hold(place, *_mapping_access(items))
+        holder = self._hold(place, holders.mapping_access(items))
         if all(type(key) in (str, int) for key in items):
             place.tests.append(("[*{0}] == {1}", [*items]) if items else ("not {0}", None))
             for key, value in holder.before.items():
@@ -262,89 +305,70 @@ class State:
 
     def _object(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if not _is_library(kind):
+        if not is_library(kind):
             self._add(place, "type({})", kind).argument = False
         for base in kind.__mro__:
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
                     self._when_named(Place(place, f"{{}}.{name}", getattr(value, name), name), None)
-        if not kind.__dictoffset__ or not isinstance(attributes := getattr(value, "__dict__", None), dict):
+        if not _has_dict(kind) or not isinstance(attributes := getattr(value, "__dict__", None), dict):
             return
         always: list[str] = ["__wrapped__"]
         if isinstance(value, torch.nn.Module):
             always += _MODULE.split()
-        if any(_is_library(base) and base.__module__.startswith("torch.") for base in kind.__mro__[:-2]) or (
-            _is_library(kind) and kind.__module__.startswith("torch.")
+            self._module_kind(place)
+        if any(base.__module__ == "collections" for base in kind.__mro__):
+            always += ["data", "maps"]
+        if any(is_library(base) and base.__module__.startswith("torch.") for base in kind.__mro__[:-2]) or (
+            is_library(kind) and kind.__module__.startswith("torch.")
         ):  # code that is not read may use any of them
             always += [name for name in attributes if not name.startswith("_") or name == "_module"]
         own = self._add(place, "{}.__dict__", attributes)
         self._queue.pop()
         self.places.append(own)
         own.tests += [("", None), ("len({0}) == {1}", len(attributes))]
-        self._attributes(own, "{}", attributes, self._hold(own, *_mapping_access(attributes)), always)
+        holder = self._hold(own, holders.mapping_access(attributes))
+        holder.attributes, holder.read_unseen = True, always if is_library(kind) else ["training"]
+        is_record = dataclasses.is_dataclass(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
+        self._attributes(own, "{}", attributes, holder, always, _REFLECTION if is_record else ())
 
-    def _attributes(self, owner: Place, step: str, attributes: Any, holder: Holder | None, always: Any = ()) -> None:
+    def _module_kind(self, place: Place) -> None:
+        """What torch itself runs for a module: the hooks on all modules, and a `forward` that may be patched."""
+        kind = type(place.value)
+        for name in () if self._module_kinds else _GLOBAL_HOOKS:
+            step = f"{{}}['torch.nn.modules.module'].{name}"
+            self._add(self._modules, step, getattr(torch.nn.modules.module, name), name)
+        if (
+            kind not in self._module_kinds
+            and is_library(kind)
+            and type(vars(kind).get("forward")) is types.FunctionType
+        ):
+            self._add(place, "type({}).forward", kind.forward).argument = False
+        self._module_kinds.add(kind)
+
+    def _attributes(
+        self, owner: Place, step: str, attributes: Any, holder: Holder | None, always: Any = (), also: Any = ()
+    ) -> None:
+        """An attribute is followed if it is in `always`, or once code names it. For a number, `also` names it too."""
         for name, value in list(attributes.items()):
             if type(name) is str and (not name.startswith("__") or name in self.names or name in always):
                 place = Place(owner, step + _item(name)[2:], value, name)
                 if holder:
                     holder.children[name] = place
-                self._when_named(place, holder, name in always)
+                self._when_named(place, holder, name in always, also if type(value) in ATOMS else ())
 
-    def _when_named(self, place: Place, holder: Holder | None, now: bool = False) -> None:
-        if now or place.name in self.names:
+    def _when_named(self, place: Place, holder: Holder | None, now: bool = False, also: Any = ()) -> None:
+        if now or place.name in self.names or not self.names.isdisjoint(also):
             self._queue.append(place)
         else:
             self._waiting[place.name].append((place, holder))
+            for name in also:
+                self._waiting[name].append((place, None))
 
-    def _hold(self, place: Place, read: Callable[[], dict], write: Callable[[dict], Any]) -> Holder:
-        self._holders.append(Holder(place, read, write))
+    def _hold(self, place: Place, access: Access) -> Holder:
+        self._holders.append(Holder(place, *access))
         return self._holders[-1]
 
-
-_PARTS: list[tuple[Any, tuple[str, ...]]] = [
-    (types.MethodType, ("__func__", "__self__")),
-    (types.BuiltinMethodType, ("__name__", "__self__")),
-    (functools.partial, ("func", "args", "keywords")),
-    ((staticmethod, classmethod), ("__func__",)),
-    (property, ("fget",)),
-    (slice, ("start", "stop", "step")),
-]
-
-
-def lineage(place: Place | None) -> Iterator[Place]:
-    while place is not None:
-        yield place
-        place = place.parent
-
-
-def _cell_access(name: str, cell: Any) -> tuple[Callable, Callable]:
-    def write(old: dict) -> None:
-        if old[name] is MISSING:
-            del cell.cell_contents
-        else:
-            cell.cell_contents = old[name]
-
-    return lambda: {name: _cell_contents(cell)}, write
-
-
-def _sequence_access(items: Any) -> tuple[Callable, Callable]:
-    def write(old: dict) -> None:
-        items.clear()
-        items.extend(old.values())
-
-    return lambda: dict(enumerate(items)), write
-
-
-def _mapping_access(items: dict, keys: list[str] | None = None) -> tuple[Callable, Callable]:
-    def read() -> dict:
-        return dict(items) if keys is None else {key: items[key] for key in keys if key in items}
-
-    def write(old: dict) -> None:
-        for key in read().keys() - old.keys():
-            del items[key]
-        for key, value in old.items():
-            if items.get(key, MISSING) is not value:
-                items[key] = value
-
-    return read, write
+    def _watch_generator(self, place: Place, value: Any) -> None:
+        if access := holders.generator_access(value):
+            self._generators.append(Holder(place, *access))

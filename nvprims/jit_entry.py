@@ -60,6 +60,7 @@ def compile_call(fn: Any, args: tuple, kwargs: dict, options: Options, from_dyna
         traced = trace(fn, args, kwargs, state, source, read_scalars=from_dynamo)
         return _compile(traced, state, source, options, from_dynamo)
     except Untraceable as refusal:
+        state.restore()
         if options.strict:
             raise Unsupported(f"a strict run cannot be traced: {refusal}") from refusal
         if isinstance(refusal, SideEffect):
@@ -100,6 +101,8 @@ def _compile(traced: Trace, state: State, source: Source, options: Options, from
     if traced.mutated or traced.pinned:
         guards.guard_memory(source, names, tensors, traced.pinned)
     guards.guard_values(source, names, tensors, traced.read)
+    if traced.sees_leaves:
+        guards.guard_leaves(source, names, tensors)
 
     # A tensor mapped from a file may start at any byte. The CPU can read it there, but no kernel can.
     stray = {i for i, tensor in enumerate(tensors) if tensor.data_ptr() % tensor.element_size()}
@@ -130,6 +133,8 @@ def _compile(traced: Trace, state: State, source: Source, options: Options, from
         else:
             value = names[which] if kind == "input" else f"o{which}"
         source.body.append(f"r{number} = {value}")
+    for place, name, value in state.stores:
+        source.body.append(f"{source.variable(place)}[{name!r}] = {source.constant(value)}")
     source.body += traced.lines
     return Compiled(source.build(), report)
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from nvprims.guards import Source
-from nvprims.guards_state import ATOMS, State
+from nvprims.guards_holders import ATOMS
+from nvprims.guards_state import State
 from refs.core.value import Untraceable
 
 _CONSTANTS = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType)

@@ -61,6 +61,7 @@ class Trace:
     with_gradient: list[int] = field(default_factory=list)  # the inputs that get one
     hides_gradients: bool = False  # whether the graph's own derivative may differ from autograd's
     random: bool = False
+    sees_leaves: bool = False  # whether it holds only while the same inputs are leaves
 
 
 def current_recorder() -> Recorder | None:
@@ -69,7 +70,7 @@ def current_recorder() -> Recorder | None:
 
 def trace(fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool = False) -> Trace:
     """With `read_scalars`, the function may read its 0-dim CPU arguments."""
-    _refuse_distributed(fn, state)
+    _refuse_obstacles(fn, state)
     recorder = _current.recorder = Recorder()
     try:
         with torch_hooks.without_saving_hooks():
@@ -86,18 +87,26 @@ def trace(fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read
         _current.recorder = None
     if _finish(recorder, state):
         raise SideEffect("the function keeps a tensor in a Python object that outlives the call")
+    for place, name, _ in state.stores:  # the entry makes these, once it has checked the old values
+        state.put_back(place, name)
     return traced
 
 
-def _refuse_distributed(fn: Any, state: State) -> None:
+def _refuse_obstacles(fn: Any, state: State) -> None:
     """DDP and FSDP do their work in Python and C++ that must run on every call. Inside them, `jit` is at home."""
+    if obstacle := state.obstacle():
+        raise Untraceable(obstacle)
     for place in state.found.values():
-        if isinstance(place.value, torch.nn.Module):
-            for kind in type(place.value).__mro__:
-                hooks_are_outside = kind.__name__ == "FSDPModule" and place.value is getattr(fn, "__self__", None)
+        if isinstance(module := place.value, torch.nn.Module):
+            hooks_are_outside = module is getattr(fn, "__self__", None)
+            for kind in type(module).__mro__:
                 wraps = kind.__module__.startswith(("torch.nn.parallel", "torch.distributed.fsdp"))
-                if wraps and not hooks_are_outside:
+                if wraps and not (hooks_are_outside and kind.__name__ == "FSDPModule"):
                     raise Untraceable(f"it reaches a {kind.__name__}; jit the modules inside that instead")
+            if isinstance(module, torch.jit.ScriptModule):
+                raise Untraceable("it reaches a TorchScript module, whose state cannot be watched")
+            if not hooks_are_outside and torch.is_grad_enabled() and torch_hooks.has_backward_hooks(module):
+                raise Untraceable(f"a {type(module).__name__} in it has a backward hook")
 
 
 def _finish(recorder: Recorder, state: State) -> bool:
@@ -130,16 +139,20 @@ def _survivors(proxies: list[weakref.ref[Proxy]]) -> list[Proxy]:
     return [proxy for ref in proxies if (proxy := ref()) is not None]
 
 
-def _with_proxies(value: Any, recorder: Recorder, copies: dict[int, tuple[Any, Any]]) -> Any:
-    """A copy of plain containers with proxies for their tensors. Tensors elsewhere are swapped when used."""
+def _with_proxies(value: Any, recorder: Recorder, copies: dict[int, tuple[Any, Any]], captured: set[int]) -> Any:
+    """A copy of plain containers with proxies for their tensors. Tensors elsewhere are swapped when used.
+
+    So are those in `captured`, which the function also reaches otherwise, and may compare or look up by identity.
+    """
     if isinstance(value, torch.Tensor):
-        return recorder.proxy(value)
+        proxy = recorder.proxy(value)
+        return value if id(value) in captured else proxy
     if id(value) in copies:
         return copies[id(value)][1]
     if type(value) not in (tuple, list, dict) and not (isinstance(value, tuple) and hasattr(value, "_make")):
         return value
     old = list(value.values() if type(value) is dict else value)
-    new = [_with_proxies(item, recorder, copies) for item in old]
+    new = [_with_proxies(item, recorder, copies, captured) for item in old]
     if all(a is b for a, b in zip(old, new)):
         return value
     copy = dict(zip(value, new)) if type(value) is dict else getattr(value, "_make", type(value))(new)
@@ -155,7 +168,8 @@ def _record(
     recorder: Recorder, fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool
 ) -> Trace:
     copies: dict[int, tuple[Any, Any]] = {}
-    args, kwargs = _with_proxies(args, recorder, copies), _with_proxies(kwargs, recorder, copies)
+    captured = {id(place.value) for place in state.places if not place.argument}
+    args, kwargs = (_with_proxies(part, recorder, copies, captured) for part in (args, kwargs))
     if read_scalars:
         recorder.readable = {node for node in recorder.inputs if not node.shape and node.spec.device.type == "cpu"}
     before = _contents(copies)
@@ -170,6 +184,11 @@ def _record(
         raise SideEffect(change)
     result = Result(returned, source, state, {id(copy): original for original, copy in copies.values()})
     returned_proxies = [recorder.proxy(tensor) for tensor in result.tensors]
+    sees_leaves = recorder.sees_leaves
+    if any(proxy.attributes() for proxy in returned_proxies if not recorder.is_given(proxy)) or any(
+        not each.proxy.has_attributes_of(each.tensor) for each in recorder.given.values()
+    ):
+        raise Untraceable("the function puts an attribute on a tensor")
     with recorder.recording():  # a view whose base was written since gets its history anew, by calling operators
         _ = [proxy.grad_fn for proxy in returned_proxies]
     outputs: list[Proxy] = []
@@ -213,6 +232,7 @@ def _record(
         with_gradient=list(gradients),
         hides_gradients=recorder.hides_gradients,
         random=bool(recorder.draws),
+        sees_leaves=sees_leaves,
     )
 
 

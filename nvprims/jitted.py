@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from executors.names import parse_options
 from executors.program import Options, Unsupported
 from nvprims import torch_hooks
 from nvprims.guards import MISS, Entry
@@ -28,20 +29,7 @@ _ATTEMPTS = 3  # in a row, to trace a function that changes Python state: it may
 _tracing = threading.RLock()
 
 
-def options_of(executor: str, strict: bool, numerics: Any, autotune: int | None) -> Options:
-    """Checks the settings that all ways in share, and resolves the executors' old names."""
-    if executor == "strictly_nvfuser":
-        executor, strict = "nvprims", True
-    executor = "nvprims" if executor == "nvfuser" else executor
-    if executor not in ("nvprims", "emulator", "aten"):
-        raise ValueError(f"unknown executor {executor!r}: choose 'nvprims', 'emulator' or 'aten'")
-    if numerics not in ("default", "eager"):
-        raise ValueError(f"unknown numerics {numerics!r}: choose 'default' or 'eager'")
-    if isinstance(autotune, bool):
-        autotune = 10 if autotune else None
-    if autotune is not None and (not isinstance(autotune, int) or autotune < 0):
-        raise ValueError(f"autotune is True or a number of candidates (0 for all), not {autotune!r}")
-    return Options(executor, strict, numerics, autotune)
+options_of = parse_options
 
 
 def _signature(value: Any) -> Any:
@@ -191,7 +179,7 @@ def jit(
     `numerics="eager"` rounds after every operation. `autotune` is how many schedules to time for each kernel, with
     0 for all and True for 10.
     """
-    options = options_of(executor, strict, numerics, autotune)
+    options = parse_options(executor, strict, numerics, autotune)
     if fn_or_module is None:
         return functools.partial(jit, executor=executor, strict=strict, numerics=numerics, autotune=autotune)
     target, _ = unwrap(fn_or_module)
@@ -215,7 +203,7 @@ def explain(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) 
     A function that is already jitted keeps its settings. Otherwise the executor is "nvprims" unless one is given.
     """
     fn, settings = unwrap(fn)
-    options = options_of(executor or settings.executor, False, settings.numerics, settings.autotune)
+    options = parse_options(executor or settings.executor, False, settings.numerics, settings.autotune)
     if other := torch_hooks.interception():
         return eager_report(fn, f"it is called under {other}")
     with _tracing:

@@ -29,6 +29,12 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    every = torch.nn.modules.module
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
 def attention_kernels() -> list[Any]:
     """Those that `scaled_dot_product_attention` may choose from now."""
     return torch.nn.attention._cur_sdpa_kernel_backends()

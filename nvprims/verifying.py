@@ -14,6 +14,7 @@ import prims
 from executors.compile import settle
 from executors.fusion.prepare import PARTIAL
 from executors.launcher import build_launcher
+from executors.names import parse_options
 from executors.plan import Launch, make_plan
 from executors.program import Kernel, Unsupported
 from executors.runtime.emulator import emulator_target
@@ -24,7 +25,7 @@ from nvprims.guards import Source
 from nvprims.guards_state import State
 from nvprims.jit_entry import misaligned_among
 from nvprims.jit_trace import trace
-from nvprims.jitted import options_of, unwrap
+from nvprims.jitted import unwrap
 from nvprims.training_split import split
 from nvprims.verifying_reference import reference
 from prims.graph import Graph, Node
@@ -86,7 +87,7 @@ def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -
     Backward kernels are checked on random cotangents. Tensors on the CPU go to the emulator.
     """
     fn, settings = unwrap(fn)
-    options = options_of(executor or settings.executor, False, settings.numerics, None)
+    options = parse_options(executor or settings.executor, False, settings.numerics, None)
     if options.executor == "aten":
         raise ValueError("the aten executor generates no kernels to verify")
     try:

@@ -25,3 +25,10 @@ def device():
 @pytest.fixture(scope="session")
 def executor(device):
     return "nvprims" if device == "cuda" else "emulator"
+
+
+@pytest.fixture
+def exact_convolutions():
+    """Turns off TF32. Importing torch's own test helpers forbids setting the flag, but not this context."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -18,7 +18,7 @@ class _Builds:
         self.reset()
 
     def reset(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.recent: OrderedDict[str, Future[bytes]] = OrderedDict()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.pool = ThreadPoolExecutor(min(cores, 16), thread_name_prefix="nvprims-build")

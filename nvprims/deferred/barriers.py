@@ -5,8 +5,10 @@ a function mode, this costs other calls nothing, and it holds inside backward an
 """
 
 import functools
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from nvprims.deferred.calls import Probe
@@ -14,7 +16,11 @@ from nvprims.deferred.queue import Queue
 from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS
 from prims.prim import interpreter
 
+# How a thread hands a tensor to another. Queues, events, semaphores, barriers and futures all notify a condition.
+_HANDOVERS = [(threading.Thread, "start"), (threading.Condition, "notify"), (ThreadPoolExecutor, "submit")]
+
 _lock = threading.Lock()
+_owners: dict[Queue, int] = {}  # the thread that opened each
 _open: tuple[Queue, ...] = ()
 _originals: list[tuple[Any, str, Any]] = []  # None for an attribute that the owner inherits
 
@@ -24,6 +30,20 @@ def flush_all() -> None:
     for queue in _open:
         if queue.record:
             queue.flush()
+
+
+os.register_at_fork(before=flush_all)  # a child, such as a data loader's worker, can launch nothing
+
+
+def _after_own_flush(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        for queue in _open:
+            if queue.record and _owners.get(queue) == threading.get_ident() and interpreter.get() is None:
+                queue.flush()
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def _after_flush(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,12 +74,17 @@ def watch(queue: Queue) -> None:
     global _open
     with _lock:
         if not _open:
-            groups = [(TENSOR_READERS, _wrap_reader), *((group, _wrap_synchroniser) for group in SYNCHRONISERS)]
+            groups: list[Any] = [
+                (TENSOR_READERS, _wrap_reader),
+                *((group, _wrap_synchroniser) for group in SYNCHRONISERS),
+            ]
+            groups += [(group, _after_own_flush) for group in _HANDOVERS]
             for (owner, names), wrap in groups:
                 for name in names.split():
                     if hasattr(owner, name):
                         _originals.append((owner, name, vars(owner).get(name)))
                         setattr(owner, name, wrap(getattr(owner, name)))
+        _owners[queue] = threading.get_ident()
         _open += (queue,)
 
 
@@ -67,6 +92,7 @@ def unwatch(queue: Queue) -> None:
     global _open
     with _lock:
         _open = tuple(other for other in _open if other is not queue)
+        del _owners[queue]
         while _originals and not _open:
             owner, name, original = _originals.pop()
             if original is None:

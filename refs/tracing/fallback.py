@@ -11,7 +11,12 @@ from refs.core.value import Untraceable
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")  # their workspaces follow from no shape rule
+_NO_SHAPE_RULE = (  # for the first three's workspaces, and for the buffers that the last resizes
+    "mkldnn_rnn_layer",
+    "_cudnn_rnn",
+    "miopen_rnn",
+    "_fused_moving_avg_obs_fq_helper",
+)
 _UPDATE_STATISTICS = (  # and their schemas do not say so
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
@@ -70,7 +75,8 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
     lists = [isinstance(result.type, torch.ListType) for result in returns]
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
         raise Untraceable(f"the result of {op} depends on a tensor's data")
-    if torch.Tag.inplace_view in op.tags or (any(lists) and len(lists) > 1) or op.overloadpacket.__name__ in _RECURRENT:
+    name = op.overloadpacket.__name__
+    if torch.Tag.inplace_view in op.tags or (any(lists) and len(lists) > 1) or name in _NO_SHAPE_RULE:
         raise Untraceable(f"{op} cannot be recorded in a graph")
 
     def check(leaf: Any) -> None:

@@ -1,5 +1,6 @@
 """The tensor that traced code is given. It has real metadata, a real place in autograd's graph, and no data."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,12 +31,24 @@ class Proxy(torch.Tensor):
         with without_dispatch():
             self.data = Proxy.of(value, self.is_inference())
 
+    def attributes(self) -> dict[str, Any]:
+        """Those that a user has put on it."""
+        return _attributes(self)
+
+    def has_attributes_of(self, tensor: torch.Tensor) -> bool:
+        mine, theirs = _attributes(self), _attributes(tensor)
+        return all(name in theirs and theirs[name] is value for name, value in mine.items())
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} got a tensor that has no data: it belongs to a trace, and was used outside it")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Proxy({list(self.value.shape)}, {self.value.dtype}, {self.value.device})"
+
+
+def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in ("value", "_is_param")}
 
 
 class _Computed(torch.autograd.Function):
@@ -56,6 +69,20 @@ def stand_in(tensor: torch.Tensor, value: Traced) -> tuple[Proxy, Proxy]:
             leaf.requires_grad = True
             if not tensor.is_leaf:  # only then may it be updated in place
                 proxy = _Computed.apply(leaf)
+    vars(proxy).update(_attributes(tensor))
     if isinstance(tensor, torch.nn.Parameter):
         proxy._is_param = True  # type: ignore[attr-defined]
     return proxy, leaf
+
+
+def has_outside_history(outputs: Iterable[torch.Tensor]) -> bool:
+    """Whether autograd's graph of these proxies goes on beyond the trace, in an input that is not a leaf."""
+    stack: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while stack:
+        if (node := stack.pop()) not in seen:
+            if type(node).__name__ == "_ComputedBackward":
+                return True
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    return False

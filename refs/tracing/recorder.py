@@ -32,7 +32,7 @@ from refs.core.torch_hooks import (
 )
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
 from refs.tracing.fallback import FALLBACK, record_fallback
-from refs.tracing.proxy import Proxy, stand_in
+from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
@@ -48,7 +48,9 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), "a hook is put on a tensor's gradient"),
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), "a tensor's .grad is used"),  # type: ignore[union-attr]
     Tensor.data.__set__: "a tensor's .data is assigned",  # type: ignore[attr-defined]
+    Tensor._base.__get__: "a view's base is used",  # type: ignore[union-attr]
 }
+_SEE_LEAVES = {torch.autograd.grad, Tensor.is_leaf.__get__, Tensor.grad_fn.__get__}  # type: ignore[attr-defined, union-attr]
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _NOT_THE_USER = (
     *(os.path.join(_ROOT, package, "") for package in ("prims", "refs", "executors", "nvprims")),
@@ -85,6 +87,7 @@ class Recorder(Tracer):
         self.location: str | None = None  # the user's line, where the stack does not show it
         self.in_backward = False
         self.hides_gradients = False  # whether the graph's own derivative may differ from autograd's
+        self.sees_leaves = False  # whether the code could tell which inputs are leaves of autograd's graph
         self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
         self.read: set[Node] = set()
         self.draws: dict[tuple, Node] = {}  # the nodes that use the random generator
@@ -129,6 +132,9 @@ class Recorder(Tracer):
             self._reals[id(known.proxy)] = tensor
             self.proxies.append(weakref.ref(known.proxy))
         return known.proxy
+
+    def is_given(self, proxy: Proxy) -> bool:
+        return id(proxy) in self._reals
 
     def wrap(self, value: Traced, inference: bool | None = None) -> Proxy:
         proxy = Proxy.of(value, inference)
@@ -304,6 +310,10 @@ class _Functions(TorchFunctionMode):
             return proxy
 
         args = convert_leaves(args, Tensor, swap)
+        if func in _SEE_LEAVES:
+            recorder.sees_leaves = True
+            if func is torch.autograd.grad and not recorder.in_backward and has_outside_history(args[0]):
+                recorder.refuse("autograd.grad goes through the history that an argument had before the call")
         if func is Tensor.storage_offset:
             return recorder.storage_offset(args[0].value)
         result = func(*args, **(convert_leaves(kwargs, Tensor, swap) if kwargs else {}))

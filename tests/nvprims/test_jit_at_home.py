@@ -121,3 +121,13 @@ def test_recurrent_sparse_and_lazy_modules_give_eager_s_gradients(device):
             results.append(torch.autograd.grad(function(given)[0].sum(), list(module.parameters())))
         assert_close(results[:2], [results[2]] * 2)
     assert fast.forward.report.graphs  # the lazy module is fused once it has its parameters
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_that_resize_their_buffers_give_eager_s_results(model):
+    from torch.ao import quantization
+
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    plain = quantization.prepare_qat(model)
+    fast = jit(copy.deepcopy(plain))
+    assert_close([fast(X), fast(X * 2), fast.state_dict()], [plain(X), plain(X * 2), plain.state_dict()])

@@ -1,8 +1,17 @@
 """A jitted function never serves a result that captured state has made stale."""
 
+import collections
+import contextvars
 import functools
+import itertools
+import queue
+import random
+import sys
+import threading
 import types
+import weakref
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -186,3 +195,151 @@ def test_seeding_inside_the_function_is_honoured():
 
     fast = jit(fn)
     assert_close([fast(X), fast(X)], [fn(X)] * 2)
+
+
+class Gain:
+    def __len__(self):
+        return self.gain
+
+
+def readers(holder):
+    """Ways to read the attribute `gain`."""
+    reference, proxy, name = weakref.ref(holder), weakref.proxy(holder), "GAIN".lower()
+    return [lambda: holder.gain, lambda: reference().gain, lambda: proxy.gain, lambda: getattr(holder, name)]
+
+
+@pytest.mark.parametrize("make", [Gain, threading.local, lambda: lambda: 0, lambda: nn.Parameter(X.clone())])
+def test_an_attribute_is_followed_on_any_object(make):
+    holder = make()
+    for read in readers(holder)[: 4 if make is Gain else 1]:
+        fast = jit(lambda x, read=read: x * read(), strict=True)
+        for holder.gain in (2, 3):
+            assert_close(fast(X), X * holder.gain)
+
+
+def test_state_is_followed_through_the_standard_library(monkeypatch):
+    flags, table, variable, sized = set(), collections.UserDict(a=1), contextvars.ContextVar("v", default=1), Gain()
+    limits, module = types.SimpleNamespace(min=-9.0, max=9.0), types.ModuleType("local_settings")
+    monkeypatch.setitem(sys.modules, "local_settings", module)
+    sized.gain = module.SHIFT = 1
+
+    def fn(x):
+        from local_settings import SHIFT
+
+        return (x * table["a"] * variable.get() * len(sized) + SHIFT + ("on" in flags)).clamp(**vars(limits))
+
+    fast = jit(fn, strict=True)
+    changes = [
+        lambda: None,
+        lambda: flags.add("on"),
+        lambda: table.update(a=2),
+        lambda: variable.set(3),
+        lambda: setattr(sized, "gain", 2),
+        lambda: setattr(module, "SHIFT", 0),
+        lambda: vars(limits).update({"MAX".lower(): 1.0}),
+    ]
+    for change in changes:
+        change()
+        assert_close(fast(X), fn(X))
+
+
+def draws(source):
+    return lambda: source.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random.seed(0) or (lambda: random.random()),
+        lambda: numpy.random.seed(0) or (lambda: numpy.random.rand()),
+        lambda: draws(random.Random(0)),
+        lambda: draws(numpy.random.default_rng(0)),
+        lambda: functools.partial(next, itertools.count()),
+        lambda: functools.partial(next, iter(X.view(-1))),
+    ],
+)
+def test_python_s_random_numbers_and_iterators_are_not_frozen(make):
+    results = []
+    for wrap in (jit, lambda fn: fn):
+        number = make()
+        function = wrap(lambda x, number=number: x * number())
+        results.append([function(X) for _ in range(5)])
+    assert_close(*results)
+
+
+def test_a_generator_argument_and_a_queue_lose_nothing():
+    results = queue.Queue()
+    fast = jit(lambda parts: results.put(sum(parts)))
+    fast(X * n for n in (1, 2))
+    assert_close(results.get_nowait(), X * 3)
+    assert results.empty() and "only once" in fast.report.fallbacks[0].reason
+
+
+def test_patches_and_global_hooks_of_modules_are_followed(monkeypatch):
+    model = nn.Sequential(nn.Tanh())
+    fast = jit(model)
+    assert_close(fast(X), X.tanh())
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out * 2):
+        assert_close(fast(X), X.tanh() * 4)
+    monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.sin())
+    assert_close(fast(X), X.sin())
+    model.forward = torch.cos
+    assert_close(fast(X), X.cos())
+    inner = fast.forward
+    fast.forward = lambda x: -inner(x)
+    assert_close([fast(X), model(X)], [-X.cos(), X.cos()])
+
+
+def test_an_attribute_that_the_function_sets_is_set_by_every_call():
+    model = nn.Sequential(nn.Dropout(1.0))
+
+    def fn(x):
+        model.rows = len(x)
+        return model.eval()(x)
+
+    fast = jit(fn, strict=True)
+    for rows in (2, 3, 2, 2, 3):
+        model.train()
+        assert_close(fast(X[:rows]), X[:rows])
+        assert (model.rows, model.training, model[0].training) == (rows, False, False)
+
+
+def test_a_backward_hook_on_a_submodule_runs_once_a_backward():
+    model, calls = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
+    model[1].register_full_backward_hook(lambda *_: calls.append(None))
+    fast = jit(model)
+    for _ in range(3):
+        fast(X).sum().backward()
+    assert len(calls) == 3
+
+
+def test_attributes_of_argument_tensors_are_read_and_written():
+    read = jit(lambda x: x * getattr(x, "scale", 1), strict=True)
+    write = jit(lambda x: setattr(x, "scale", 3))
+    for _ in range(2):
+        x = X.clone()
+        assert_close(read(x), X)
+        write(x)
+        assert_close(read(x), X * 3)
+        x.scale = 2
+        assert_close(read(x), X * 2)
+
+
+def test_an_argument_is_found_in_a_dict_keyed_by_tensors():
+    first, second = X.clone(), X.clone()
+    rates = {first: 2.0, second: 3.0}
+    fast = jit(lambda x: x * rates.get(x, 1.0), strict=True)
+    assert_close([fast(x) for x in (X, first, second, X)], [X, X * 2, X * 3, X])
+
+
+def test_a_test_of_a_tensor_s_exact_type_runs_eagerly():
+    fast = jit(lambda x: x * 2 if type(x) is torch.Tensor else x)
+    assert_close(fast(X), X * 2)
+    assert "isinstance" in fast.report.fallbacks[0].reason
+
+
+def test_autograd_grad_inside_follows_an_argument_s_history():
+    fast, x = jit(lambda u, x: torch.autograd.grad((u * x).sum(), x)[0]), X.clone().requires_grad_()
+    assert_close(fast(X.clone().requires_grad_(), x), X)
+    assert fused(fast)
+    assert_close(fast(x.sin(), x), X.sin() + X * X.cos())

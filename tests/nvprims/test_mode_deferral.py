@@ -3,6 +3,8 @@ import gc
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from queue import Queue
 
 import numpy
 import pytest
@@ -103,6 +105,24 @@ def test_another_thread_that_lists_a_tensor_sees_finished_results(x, deferring):
         thread.start()
         thread.join()
     assert seen == [(x + 1).tolist()]
+
+
+def test_a_tensor_that_is_handed_to_another_thread_is_finished(x, deferring):
+    inbox = Queue()
+    with ThreadPoolExecutor(2) as pool, deferring():
+        waiting = pool.submit(lambda: inbox.get() + 1)
+        submitted = pool.submit(torch.neg, x * 2).result()
+        inbox.put(x * 3)
+        queued = waiting.result()
+    assert_close((submitted, queued), (x * -2, x * 3 + 1))
+
+
+def test_a_data_loader_forks_with_nothing_deferred(x, deferring):
+    rows = torch.utils.data.DataLoader(numpy.eye(2), num_workers=1, multiprocessing_context="fork", timeout=60)
+    with deferring():
+        y = x * 2
+        assert [row.tolist() for row in rows] == [[[1, 0]], [[0, 1]]]
+    assert_close(y, x * 2)
 
 
 def test_numpy_may_write_to_an_input_after_the_call(deferring):
