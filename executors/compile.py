@@ -23,11 +23,13 @@ MAX_NODES = 1_000_000
 
 def settle(graph: Graph, options: Options) -> Graph:
     """Decides where the graph rounds. A training graph is settled whole, so that its two halves agree."""
-    if graph.settled or options.executor == "aten":
+    if graph.settled:
         return graph
-    return rounding.settle(
-        pad_matmuls(graph) if options.numerics == "default" else graph, like_eager=options.numerics == "eager"
-    )
+    like_eager = options.numerics == "eager"
+    graph = graph if like_eager else rounding.quick_draws(graph)
+    if options.executor == "aten":
+        return graph
+    return rounding.settle(graph if like_eager else pad_matmuls(graph), like_eager)
 
 
 def _target(graph: Graph, executor: str) -> Target | None:
@@ -41,7 +43,7 @@ def _target(graph: Graph, executor: str) -> Target | None:
 def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = ()) -> Program:
     """`misaligned` lists the inputs that do not start at a multiple of 16 bytes."""
     if options.executor == "aten":
-        return compile_aten(graph)
+        return compile_aten(settle(graph, options))
     if len(graph.nodes) > MAX_NODES:
         raise Unsupported(f"the graph has {len(graph.nodes)} prims, and the limit is {MAX_NODES}; compile it in parts")
     target = _target(graph, options.executor)

@@ -1,7 +1,7 @@
 """From a graph to the launches and PyTorch calls that compute it, in order. Nothing here needs a GPU."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ import prims
 from executors.cuda.expressions import STORAGE
 from executors.cuda.kernel import Template, write_kernel
 from executors.cuda.source import Source, complete, struct_bytes
-from executors.fusion.boundaries import choose_boundaries
+from executors.fusion.boundaries import Boundaries, choose_boundaries
 from executors.fusion.groups import Fuser, Group, in_order
 from executors.fusion.prepare import FINISH, Partial, prepare
 from executors.fusion.stage import Stage, stages_of
@@ -74,14 +74,14 @@ class _Planner:
         self.prepared = prepared = prepare(graph, device, properties)
         self.misaligned = {graph.inputs[i] for i in misaligned}
         self.misaligned |= {node for node, memory in prepared.aliases.items() if memory in self.misaligned}
-        boundaries = choose_boundaries(prepared)
-        self.required = boundaries.required
-        self.memory = {*boundaries.stored, *prepared.external, *graph.inputs}
-        self.fuser = Fuser(self.memory.__contains__, device)
         self.jobs: dict[Group, Job] = {}
 
-    def fuse(self) -> None:
+    def group(self, boundaries: Boundaries) -> list[Group]:
+        """Merges all but the stages that finish split reductions, and returns those."""
         graph, finishes = self.prepared.graph, []
+        self.required = boundaries.required
+        self.memory = {*boundaries.stored, *self.prepared.external, *graph.inputs}
+        self.fuser = Fuser(self.memory.__contains__, self.device)
         for node in graph.nodes:
             if node in self.prepared.external or (node in self.memory and node.prim is not INPUT and not node.numel):
                 self.fuser.add(node)
@@ -95,6 +95,19 @@ class _Planner:
         for group in finishes:
             group.closed = True
         self.fuser.merge_all()
+        return finishes
+
+    def wasted(self, guessed: set[Node]) -> set[Node]:
+        """Those that got a kernel of their own, though just one other reads them."""
+        alone = [g for g in self.fuser.live() if len(g.stages) == 1 and g.stages[0].node in guessed]
+        readers = Counter(earlier for g in self.fuser.live() for earlier in {other.current for other in g.after})
+        return {group.stages[0].node for group in alone if readers[group] == 1}
+
+    def fuse(self) -> None:
+        boundaries = choose_boundaries(self.prepared)
+        finishes = self.group(boundaries)
+        if unshared := self.wasted(boundaries.guessed):
+            finishes = self.group(choose_boundaries(self.prepared, unshared))
         if finishes:  # their sizes follow from the schedules of the kernels that they finish
             self.find_stored()
             for group in self.fuser.live():

@@ -12,6 +12,7 @@ import torch
 
 import prims
 from prims.graph import Graph, Node
+from prims.philox import SHORT
 from prims.prim import Kind, Prim
 
 HALF = (torch.float16, torch.bfloat16)
@@ -48,6 +49,20 @@ def _contract(node: Node, old: Node, uses: Counter[Node]) -> Node:
                 a, c = (a, negated(c)) if place == 0 else (negated(a), c) if isinstance(a, Node) else (-float(a), c)
             return Node(prims.fma, (a, b, c), node.spec, node.origin)
     return node
+
+
+def quick_draws(graph: Graph) -> Graph:
+    """Gives up eager's dropout masks for numbers that take less work."""
+
+    def is_eagers(node: Node) -> bool:
+        return node.prim is prims.uniform and node.args[4:] not in ((), ((),), (SHORT,))
+
+    def rule(old: Node, node: Node) -> Node:
+        if not is_eagers(node):
+            return node
+        return Node(prims.uniform, (*node.args[:4], SHORT if node.args[4][3] else ()), node.spec, node.origin)
+
+    return graph.rewrite(rule) if any(map(is_eagers, graph.nodes)) else graph
 
 
 def settle(graph: Graph, like_eager: bool) -> Graph:

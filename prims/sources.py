@@ -36,13 +36,18 @@ def seed(device: torch.device, blocks: int) -> Spec:
     return Spec.contiguous((2,), torch.int64, CPU)
 
 
-def _uniform(seed: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return philox.uniform(seed, prod(shape), dtype, device).view(shape)
+def _uniform(
+    seed: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device, dealing: tuple = ()
+) -> torch.Tensor:
+    return philox.uniform(seed, prod(shape), dtype, device, dealing).view(shape)
 
 
 @declare(Kind.SOURCE, _uniform)
-def uniform(seed: Spec, shape: Shape, dtype: torch.dtype, device: torch.device) -> Spec:
-    """Random float32 or float64 numbers in [0, 1), the same on every executor for one seed."""
-    if dtype not in (torch.float32, torch.float64):
-        raise NotImplementedError(f"prims.uniform makes float32 or float64, not {dtype}")
+def uniform(seed: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, dealing: tuple = ()) -> Spec:
+    """Random float32 or float64 numbers in [0, 1), the same on every executor for one seed.
+
+    `prims/philox.py` lists the dealings.
+    """
+    if dtype is not torch.float32 and (dealing or dtype is not torch.float64):
+        raise NotImplementedError(f"prims.uniform makes float32, or float64 in its plain dealing, not {dtype}")
     return full.meta(shape, 0, dtype, device)

@@ -14,12 +14,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
+import torch
+
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Scope, Writer, spread, vector_type, without
 from executors.cuda.segment import Segment, Work, accumulator_type, write_one
 from executors.fusion.spaces import extent
-from executors.lowering.index import ZERO, Axis, Index
-from executors.lowering.terms import Store, Term, reachable
+from executors.lowering.index import ZERO, Axis, Index, Quotient
+from executors.lowering.terms import Term, reachable
 from executors.scheduling.body import Body
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Schedule
@@ -41,10 +43,6 @@ class Template:
     shared_bytes: int
 
 
-def _form(store: Store) -> str:
-    return store.value.args[0].detail.form if store.value.op == "field" else ""
-
-
 def _accumulator_bytes(total: Term) -> int:
     return _WORDS.get(total.detail.type, 1) * max(total.dtype.itemsize, 4)
 
@@ -55,7 +53,9 @@ class _Kernel:
         self.terms = reachable(need for store in body.stores for need in store.needs)
         buffers = [term.detail for term in self.terms if term.op == "load"] + [store.buffer for store in body.stores]
         indices = [term.index for term in self.terms if term.index] + [store.index for store in body.stores]
-        reach = [index.high for index in indices if index.is_affine]
+        reach = [index.high for index in indices if index.is_affine]  # another's bounds are loose, but it is an address
+        reach += [term.index.high for term in self.terms if term.index and term.op != "load"]
+        reach += [atom.inner.high for index in indices for atom in index.atoms() if type(atom) is Quotient]
         reach += [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
         wide = max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
         self.parameters = Parameters("long long" if wide else "int")
@@ -138,8 +138,8 @@ class _Kernel:
 
     def _phases(self) -> list[Work]:
         inner = self.spaces.inner
-        along = [st for st in self.body.stores if _form(st) != "column" and not st.axes.isdisjoint(inner)]
-        self.row_stores = [st for st in self.body.stores if _form(st) != "column" and st.axes.isdisjoint(inner)]
+        along = [st for st in self.body.stores if st.form != "column" and not st.axes.isdisjoint(inner)]
+        self.row_stores = [st for st in self.body.stores if st.form != "column" and st.axes.isdisjoint(inner)]
         starts = {total: max(arg.phase for arg in total.args) for total in self.totals}
         ready = {store: max(need.phase for need in store.needs) for store in along}
         phases = [Work() for _ in range(max([*starts.values(), *ready.values()], default=-1) + 1)]
@@ -150,7 +150,7 @@ class _Kernel:
         return phases
 
     def _ends(self, work: Work) -> list[Term]:
-        needs = [need for store in work.stores if _form(store) != "segment" for need in store.needs]
+        needs = [need for store in work.stores if store.form not in ("segment", "scan") for need in store.needs]
         return needs + [arg for total in work.accumulators for arg in total.args]
 
     def _row_index(self) -> Index:
@@ -293,6 +293,7 @@ class _Kernel:
                 writer.line("nv::commit();")
             with writer.loop("slot", s.depth - 1):
                 writer.line("prefetch(first + slot * stride, slot);")
+        early = self._load_ahead(scope) if s.depth > 1 else {}
         turns = f"for (unsigned turn = 0; first < {self.rows}; first += stride, ++turn)"
         if self.loops:
             writer.line("#pragma unroll 1")
@@ -300,6 +301,11 @@ class _Kernel:
             if s.depth > 1:
                 writer.line(f"const int slot = turn % {s.depth};")
                 writer.line(f"prefetch(first + {s.depth - 1} * stride, (turn + {s.depth - 1}) % {s.depth});")
+                scope = scope.child()
+                for term, name in early.items():
+                    scope.names[term] = scope.define(vector_type(term, 1), "x", name) + "[0]"
+                if early:
+                    writer.line(f"if (first + stride < {self.rows}) load_ahead(first + stride);")
                 writer.line(f"nv::wait<{s.depth - 1}>();")
             else:
                 fetch("first")
@@ -310,18 +316,37 @@ class _Kernel:
             with self._row(scope, "first") as row:
                 self._visit(phases, row)
 
+    def _load_ahead(self, scope: Scope) -> dict[Term, str]:
+        """Loads the single numbers that belong to a row, such as its mean, a turn before they are needed."""
+        loads = [t for t in self.terms if t.op == "load" and not t.needs and t.axes.isdisjoint(self.spaces.inner)]
+        names = {t: self.writer.fresh("ahead") for t in loads if not t.axes.isdisjoint(self.spaces.rows)}
+        if names:
+            for term, name in names.items():
+                self.writer.line(f"{vector_type(term, 1)} {name};")
+            with self.writer.block("const auto load_ahead = [&](Index from)", "};"), self._row(scope, "from") as row:
+                for term, name in names.items():
+                    self.writer.line(f"{name} = {row.read(term, row.place(term.index), 1, 1)};")
+            self.writer.line("load_ahead(first);")
+        return names
+
     def _to_keep(self, segment: Segment, phases: list[Work], row: Scope) -> list[list[Term]]:
         """For each phase, what a later one would otherwise have to compute again."""
         keep: list[list[Term]] = [[] for _ in phases]
-        if self.schedule.hold != "registers":
+        if self.schedule.hold == "stream" or segment.unroll is not None:
             return keep
         scope = row.child(segment.coordinates)
+
+        def is_worth_keeping(term: Term) -> bool:
+            if self.schedule.hold == "registers":
+                return not self._is_cheap(term, segment)
+            return term.dtype is torch.bool and any(arg.op == "random" for arg in term.args)  # registers are scarce
+
         computed: dict[Term, int] = {}  # in which phase
         for number, work in enumerate(phases):
             for term in reachable(self._ends(work), lambda term: segment.at_hand(term) or term in computed):
                 if term in computed:
                     keep[computed[term]] += [term] * (term not in keep[computed[term]])
-                elif not segment.at_hand(term) and segment.varies(term, scope) and not self._is_cheap(term, segment):
+                elif not segment.at_hand(term) and segment.varies(term, scope) and is_worth_keeping(term):
                     computed[term] = number
         return keep
 
@@ -340,6 +365,10 @@ class _Kernel:
             for total in totals:
                 row.names[total] = writer.fresh("r")
                 writer.line(f"{accumulator_type(total)} {row.names[total]};")
+            for total in (total for total in work.accumulators if total.detail.form == "scan"):
+                scratch = self.allocate(s.threads // 32 * _SLOT * (s.lanes > 32))
+                row.names[total] = writer.fresh("scan")
+                writer.line(f"nv::Scan<{accumulator_type(total)}, {s.lanes}> {row.names[total]}{{{scratch}}};")
             for k, segment in enumerate(self.segments):
                 work = Work(work.stores, work.accumulators, keeps[k][number])
                 with self._chunks(segment, work, row) if s.hold == "stream" and k == 0 else nullcontext(row) as scope:
@@ -400,7 +429,7 @@ class _Kernel:
                 for total in self.columns:
                     self.writer.line(f"nv::combine_columns<{s.height}, {s.lanes}>(shared, {scope.names[total]}[j]);")
         segment.held, segment.kept = {}, {total: f"{scope.names[total]}[j][i]" for total in self.columns}
-        segment.run(Work([store for store in self.body.stores if _form(store) == "column"]), scope, "ty == 0")
+        segment.run(Work([store for store in self.body.stores if store.form == "column"]), scope, "ty == 0")
 
 
 def _is_simple(load: Term, segment: Segment) -> bool:

@@ -103,11 +103,16 @@ class Scope:
     def read(self, term: Term, first: Index, count: int, width: int) -> str:
         """The text of a vector of `count` elements of a load or random term."""
         if term.op == "random":
-            seed = self.writer.parameters.seed(term.detail)
-            return f"nv::uniform<{STORAGE[term.dtype]}, {count}>({seed}, {self.show(first)})"
-        mutable = ", false" if term.detail in self.writer.written else ""
-        text = f"nv::read<{count}, {width}{mutable}>({self.address(term.detail, first)})"
+            at = f"{self.writer.parameters.seed(term.detail.seed)}, {self.show(first)}"
+            if term.args:
+                return f"nv::uniform_as_eager({at}, {self.names[term.args[0]]})"
+            return f"nv::uniform<{STORAGE[term.dtype]}, {count}, {term.detail.bits}>({at})"
+        text = self.read_at(term.detail, first, count, width)
         return f"{self.names[term.mask]} ? {text} : {vector_type(term, count)}{{}}" if term.mask else text
+
+    def read_at(self, buffer: Node, first: Index, count: int, width: int) -> str:
+        mutable = ", false" if buffer in self.writer.written else ""
+        return f"nv::read<{count}, {width}{mutable}>({self.address(buffer, first)})"
 
     def compute(self, terms: Iterable[Term]) -> None:
         """Gives each term a name, after all that it needs."""

@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import gcd
 
+import torch
+
 from executors.cuda.expressions import REGISTER
 from executors.cuda.scope import Scope, spread, vector_type, without
+from executors.cuda.windows import read_windows
 from executors.fusion.spaces import extent
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Store, Term, loaded_terms, reachable
@@ -23,7 +26,7 @@ class Work:
 
     stores: list[Store] = field(default_factory=list)
     accumulators: list[Term] = field(default_factory=list)
-    keep: list[Term] = field(default_factory=list)  # terms to leave in registers for later passes
+    keep: list[Term] = field(default_factory=list)  # terms to leave in registers for later passes; bools as bits
 
 
 @dataclass
@@ -74,8 +77,8 @@ class Segment:
         if first is None or (self.vector == 1 and needs):
             return None
         if isinstance(access, Term) and access.op == "random":
-            whole = gcd(first.alignment, self.vector) % (16 // access.dtype.itemsize) == 0
-            return (first, self.vector) if whole else None
+            aligned = first.alignment % min(self.vector, 128 // access.detail.bits) == 0
+            return (first, self.vector) if aligned and not access.args else None
         buffer = access.detail if isinstance(access, Term) else access.buffer
         width = scope.writer.width
         return first, max(width(buffer, first, self.vector), width(buffer, first - self.aligned(scope), self.vector))
@@ -107,13 +110,14 @@ class Segment:
         ends = [*work.keep, *(arg for total in work.accumulators for arg in total.args)]
         for store in work.stores:
             ends += loaded_terms(store.index)
-            if not _is_segment_sum(store):
+            if store.form not in ("segment", "scan"):
                 ends.append(row.stored_value(store.value, store.buffer.dtype))
         terms = reachable(ends, self.at_hand)
         row.compute(term for term in terms if term.axes.isdisjoint(self.inner) and term not in self.kept)
         kept = {term: writer.fresh("keep") for term in work.keep}
         for term, name in kept.items():
-            writer.line(f"{REGISTER[term.dtype]} {name}[{self.steps}][{self.vector}];")
+            array = f"{REGISTER[term.dtype]} {name}[{self.steps}][{self.vector}];"
+            writer.line(f"unsigned {name}[{self.steps}] = {{}};" if term.dtype is torch.bool else array)
         ok = " && ".join(filter(None, [row_ok, "v_ok" * self.guarded]))
         guard = f"if ({ok}) " if ok else ""
         with self.vectors(row, self.unroll) as scope:
@@ -130,13 +134,14 @@ class Segment:
                 if total.detail.form != "column":
                     afterwards += self._accumulate(total, [collect(arg) for arg in total.args], scope, segment_lanes)
             for store in work.stores:
-                if _is_segment_sum(store):
+                if store.form == "segment":
                     first = scope.place(store.index).replace({self.lane: ZERO})
                     value = f"{scope.names[store.value.args[0]]}.{store.value.detail}"
                     leader = " && ".join(filter(None, [ok, f"tx % {segment_lanes} == 0"]))
                     afterwards.append(f"if ({leader}) nv::write_one({scope.address(store.buffer, first)}, {value});")
                 elif store.combine == "set" and (place := self.contiguous(store, scope)):
-                    values = collect(scope.stored_value(store.value, store.buffer.dtype))
+                    scanned = store.form == "scan" and store.value.args[0].args[0]  # its array is scanned in place
+                    values = collect(scanned or scope.stored_value(store.value, store.buffer.dtype))
                     afterwards.append(
                         f"{guard}nv::write<{place[1]}>({scope.address(store.buffer, place[0])}, {values});"
                     )
@@ -150,7 +155,10 @@ class Segment:
                 for term, name in arrays.items():
                     writer.line(f"{name}[i] = {lane.names[term]};")
                 for term in work.keep:
-                    writer.line(f"{kept[term]}[j][i] = {lane.names[term]};")
+                    if term.dtype is torch.bool:
+                        writer.line(f"if ({lane.names[term]}) {kept[term]}[j] |= 1u << i;")
+                    else:
+                        writer.line(f"{kept[term]}[j][i] = {lane.names[term]};")
                 for total in (total for total in work.accumulators if total.detail.form == "column"):
                     for call in _calls(total, [lane.names[arg] for arg in total.args], "add"):
                         writer.line(f"{f'if ({row_ok}) ' if row_ok else ''}{row.names[total]}[j][i].{call};")
@@ -158,7 +166,7 @@ class Segment:
                     writer.line(guard + write_one(store, lane))
             for line in afterwards:
                 writer.line(line)
-        self.kept |= {term: f"{kept[term]}[j][i]" for term in work.keep}
+        self.kept |= {t: kept[t] + ("[j] >> i & 1" if t.dtype is torch.bool else "[j][i]") for t in work.keep}
 
     def _prepare(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
         """Writes all that is done once a vector. Returns C++ for element `i` of the terms that this provides."""
@@ -177,11 +185,15 @@ class Segment:
             elif not self.varies(term, scope):
                 if not any(other in elements for other in reachable([term], scope.names.__contains__)):
                     self.compute_once([term], scope)
-            elif term.op in ("load", "random") and all(need in scope.names for need in term.needs):
-                if place := self.contiguous(term, scope):
-                    text = scope.read(term, place[0], self.vector, place[1])
-                    elements[term] = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
+            elif term.op in ("load", "random") and (text := self._read_whole(term, scope)):
+                elements[term] = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
         return elements
+
+    def _read_whole(self, term: Term, scope: Scope) -> str | None:
+        """C++ for all the vector's elements, if they can be had more cheaply than one by one."""
+        if all(need in scope.names for need in term.needs) and (place := self.contiguous(term, scope)):
+            return scope.read(term, place[0], self.vector, place[1])
+        return read_windows(term, self.lane, scope) if term.op == "load" else None
 
     def _stepped(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
         """Where a vector may straddle two runs of the last axes, what is constant along a run has just two values."""
@@ -209,16 +221,14 @@ class Segment:
             scope.writer.line(f"{accumulator_type(total)} {name};")
             calls = [f"{name}.{call};" for call in _calls(total, inputs, "add_all")]
             return [*calls, f"nv::combine_lanes<{lanes}>({name});"]
+        if total.detail.form == "scan":
+            return [f"{scope.names[total]}.next({inputs[0]}, {'v_ok' if self.guarded else 'true'});"]
         prefix = f"{'if (v_ok) ' * self.guarded}{scope.names[total]}"
         if not total.detail.merging:
             return [f"{prefix}.{call};" for call in _calls(total, inputs, "add_all")]
         if total.detail.type.startswith("Arg"):
             inputs = [inputs[0], f"(Index){inputs[1]}"]
         return [f"{prefix}.merge({{{', '.join(f'{name}[{i}]' for name in inputs)}}});" for i in range(self.vector)]
-
-
-def _is_segment_sum(store: Store) -> bool:
-    return store.value.op == "field" and store.value.args[0].detail.form == "segment"
 
 
 def _calls(total: Term, inputs: list[str], method: str) -> list[str]:

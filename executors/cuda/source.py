@@ -17,8 +17,10 @@ from executors.scheduling.schedule import Schedule
 from executors.torch_hooks import outside_modes
 
 # Each header that not every kernel needs, by a word in the kernels that do.
-_OPTIONAL = {"float8": "nv::e[45]m", "reductions": "nv::combine", "random": "nv::uniform", "atomics": "nv::atomic_"}
-_OPTIONAL["special"] = "nv::(igamma|recurrence)"
+_OPTIONAL = {
+    "float8": "nv::e[45]m", "reductions": "nv::(combine|Scan)", "scans": "nv::Scan", "random": "nv::uniform",
+    "atomics": "nv::atomic_", "special": "nv::(igamma|recurrence)",
+}  # fmt: skip
 _HISTORY = SizeHistory()
 _FIND_JOB = """\
   unsigned job = 0;

@@ -4,6 +4,7 @@ The choice errs towards memory: if a node's users all end up in its kernel, it i
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import prims
@@ -23,6 +24,7 @@ _COSTLY = {
 class Boundaries:
     stored: list[Node]  # computed by kernels, in the graph's order
     required: set[Node]  # those that something other than a kernel reads
+    guessed: set[Node]  # those that are stored only because their users may end up in several kernels
 
 
 def _demand(nodes: list[Node], stored: set[Node], unrolled: set[Node]) -> dict[Node, float]:
@@ -46,15 +48,18 @@ def _narrowest(node: Node) -> Node:
     return node
 
 
-def choose_boundaries(prepared: Prepared) -> Boundaries:
+def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = ()) -> Boundaries:
+    """`unshared` nodes are known to have all their users in one kernel."""
     graph, external = prepared.graph, prepared.external
     given = {*external, *(node for node in graph.nodes if node.prim is INPUT)}
     required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
-    stored = required | prepared.forced | {value for _, value in graph.updates}
+    stored = required | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
     spread: set[Node] = set()  # broadcast to many times their size
     for node in graph.nodes:
-        if node.prim is prims.scatter or (node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled):
+        if node.prim in (prims.scatter, prims.scan) or (
+            node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled
+        ):
             stored.add(node)
         if node.prim is prims.broadcast_in_dim and node.numel >= max(4 * node.root.numel, 2**16):
             spread.add(_narrowest(node.root))
@@ -72,6 +77,7 @@ def choose_boundaries(prepared: Prepared) -> Boundaries:
     inlined: dict[Node, int] = {}  # a bit for each operation
     weight: dict[Node, int] = {}  # how often an element is looked up, as windows and unrolled sums multiply that
     costly: set[Node] = set()
+    guessed: set[Node] = set()
 
     def keep(node: Node) -> None:
         stored.add(node)
@@ -98,13 +104,17 @@ def choose_boundaries(prepared: Prepared) -> Boundaries:
             costly.add(node)
         operations, times = inlined[node].bit_count(), shared.get(node, 0)
         read_bytes = sum(min(a.nbytes, node.numel * a.dtype.itemsize) for a in reads[node] if isinstance(a.spec, Spec))
+        if node not in stored and node.spec.device.type == "cpu" and not node.shape:
+            continue
         if (
             node in stored
             or operations * weight[node] > MAX_OPERATIONS
             or len(reads[node]) > MAX_READS
-            or (times > 1 and 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes)
             or (times > 1 and operations > MAX_OPERATIONS // 8)
             or (node in spread and (node in costly or operations > 32))
-        ) and (node in stored or node.spec.device.type != "cpu" or node.shape):
+        ):
             keep(node)
-    return Boundaries([node for node in graph.nodes if node in stored and node not in given], required - given)
+        elif times > 1 and 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes and node not in unshared:
+            keep(node)
+            guessed.add(node)
+    return Boundaries([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)

@@ -118,6 +118,8 @@ def _check_dataflow(stages: list[Stage]) -> None:
                 shared = update.axes != domain and (stage.axes != update.axes or used)
                 if shared or (read.buffer, read.index) != (write.buffer, write.index):
                     raise Refusal("it overwrites an input that other threads still read")
+                if any(other.checks for other in stages):  # a spare thread repeats a load, and might check a new value
+                    raise Refusal("it overwrites an input that an index may come from")
 
 
 class Fuser:
@@ -132,7 +134,7 @@ class Fuser:
         if isinstance(work, Stage):
             group, node = Group([analyse(work, self.in_memory, self.device, self.axes)]), work.node
             reads = [read.buffer for read in group.stages[0].reads] + [node] * (work.kind == "scatter")
-            group.closed = work.kind == "scatter" or (work.kind == "value" and node.prim.name == "scatter")
+            group.closed = work.kind in ("scatter", "scan") or (work.kind == "value" and node.prim.name == "scatter")
             target = work.target if work.kind == "update" else None
         else:
             group = Group([], work, closed=True)

@@ -16,6 +16,7 @@ from executors.cuda.expressions import cannot_generate
 from executors.fusion import spaces
 from executors.fusion.in_place import scatters_in_place
 from executors.fusion.one_hot import one_hot_sum
+from executors.fusion.scans import needs_pieces, scan_in_pieces
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
 from executors.runtime.target import Properties
@@ -25,7 +26,6 @@ from prims.prim import Kind, Prim, Spec
 
 UNROLL_LIMIT = 16  # elements
 HELD_ACROSS = 256  # the longest reduction across the memory order that a block keeps in registers
-SCAN_RADIX = 8
 _NOMINAL_SLOTS = 2
 
 
@@ -62,10 +62,15 @@ FIELDS = {
 _SHARED = {"mean": (prims.var, "Welford", "mean"), "amax": (prims.sum_exp, "SumExp", "peak")}
 
 
+def sibling_key(prim: Prim | None, node: Node) -> tuple:
+    """Welford's mean of an infinity is NaN, so only the torch call that asks for the variance may take it."""
+    return (prim, *node.args, node.origin if prim is prims.var else None)
+
+
 def accumulator_for(node: Node, siblings: set[tuple]) -> tuple[str, str]:
     """A mean beside a variance, or a maximum beside a `sum_exp`, is a field of the other's accumulator."""
     other, accumulator, result = _SHARED.get(node.prim.name, (None, "", ""))
-    return (accumulator, result) if (other, *node.args) in siblings else ACCUMULATORS[node.prim.name]
+    return (accumulator, result) if sibling_key(other, node) in siblings else ACCUMULATORS[node.prim.name]
 
 
 @dataclass
@@ -73,7 +78,6 @@ class Prepared:
     graph: Graph
     external: dict[Node, str] = field(default_factory=dict)  # what PyTorch runs, with the reason; "" if no fallback
     unrolled: set[Node] = field(default_factory=set)
-    forced: set[Node] = field(default_factory=set)  # must reach memory
     aliases: dict[Node, Node] = field(default_factory=dict)  # scatters, and the input whose memory each one takes over
 
 
@@ -130,7 +134,7 @@ class _Rewriter:
         self.device, self.properties = device, properties
         self.result = Prepared(graph)
         self.order, self.reused = _read_order(graph), _broadcast_back(graph)
-        self.siblings = {(node.prim, *node.args) for node in graph.nodes if node.prim.kind is Kind.REDUCTION}
+        self.siblings = {sibling_key(node.prim, node) for node in graph.nodes if node.prim.kind is Kind.REDUCTION}
         self.partials: dict[tuple, tuple[Node, ...]] = {}
         self.origin: Origin | None = None
         wanted = [*graph.outputs, *(node for update in graph.updates for node in update)]
@@ -170,7 +174,11 @@ class _Rewriter:
         if node.prim.kind is Kind.REDUCTION:
             return self.reduction(old, node)
         if node.prim is prims.scan:
-            return self.scan(node)
+            source, dim, combine = node.args
+            if not needs_pieces(source.shape, dim):
+                return node
+            wide = self.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
+            return self.cast(scan_in_pieces(wide, dim, combine, self.make), node.dtype)
         if node.prim is prims.scatter:
             base, indices, source, combine = node.args
             if source.numel == 0:
@@ -216,39 +224,6 @@ class _Rewriter:
         dtype = torch.int64 if name == "position" else torch.float32 if source.dtype in HALF else source.dtype
         spec = Spec.contiguous((_NOMINAL_SLOTS, *node.shape), dtype, self.device)
         return Partial(PARTIAL, (source, dims, accumulator, name), spec, node.origin)
-
-    def scan(self, node: Node) -> Node:
-        """Each pass combines `SCAN_RADIX` shifted copies, so a scan takes log8(length) elementwise kernels."""
-        source, dim, combine = node.args
-        total = self.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
-        length, step = node.shape[dim], 1
-        while step < length:
-            self.result.forced.add(total.root)
-            previous = total
-            for shift in range(step, min(length, step * SCAN_RADIX), step):
-                widths = tuple((shift if d == dim else 0, 0) for d in range(len(node.shape)))
-                earlier = self.make(prims.slice_in_dim, previous, dim, 0, length - shift, 1)
-                total = self.combine(combine, self.make(prims.pad, earlier, widths, _identity(combine, total)), total)
-            step *= SCAN_RADIX
-        return self.make(prims.clone, self.cast(total, node.dtype), contiguous_strides(node.shape))
-
-    def combine(self, name: str, a: Node, b: Node) -> Node:
-        if name != "logsumexp":
-            plain = {"sum": prims.add, "prod": prims.mul, "amax": prims.maximum, "amin": prims.minimum}
-            return self.make(plain[name], a, b)
-        high, low = self.make(prims.maximum, a, b), self.make(prims.minimum, a, b)
-        gap = self.make(prims.where, self.make(prims.eq, a, b), 0, self.make(prims.sub, low, high))
-        return self.make(prims.add, high, self.make(prims.log1p, self.make(prims.exp, gap)))
-
-
-def _identity(combine: str, like: Node) -> Any:
-    if combine in ("sum", "prod"):
-        return int(combine == "prod")
-    if like.dtype is torch.bool:
-        return combine == "amin"
-    if like.dtype.is_floating_point:
-        return inf if combine == "amin" else -inf
-    return torch.iinfo(like.dtype).max if combine == "amin" else torch.iinfo(like.dtype).min
 
 
 def prepare(graph: Graph, device: torch.device, properties: Properties) -> Prepared:

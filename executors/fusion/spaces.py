@@ -69,6 +69,12 @@ def _order(axes: frozenset[Axis], lead: Access, stage: Stage) -> list[Axis]:
 
 def divide(stages: Sequence[Stage]) -> Spaces:
     axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
+    if stages[0].kind == "scan":  # it has a kernel to itself
+        (scan,) = stages
+        order = _order(axes, scan.write, scan)
+        along = scan.point[scan.node.args[1]].axes
+        others, scanned = (tuple(axis for axis in order if (axis in along) is kind) for kind in (False, True))
+        return Spaces((), others, scanned, scan.write, across=order[-1] not in along)
     full = [stage for stage in stages if _rolled(stage.axes) == axes]
     reductions = [stage for stage in stages if stage.kind == "reduce"]
     partials = [stage for stage in stages if stage.kind == "partial"]

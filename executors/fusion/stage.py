@@ -1,4 +1,4 @@
-"""A stage is one thing that a kernel produces, over axes of its own: a stored value, a reduction, or a write."""
+"""A stage is one thing that a kernel produces, over axes of its own: a value, a reduction, a scan or a write."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -38,7 +38,7 @@ def access(buffer: Node, index: Index) -> Access:
 class Stage:
     """`kind` is one of these, and `point` indexes the tensor that follows it:
 
-    value: the node itself      reduce, partial: its operand      scatter: its source      update: the target
+    value: the node itself    reduce, partial, scan: its operand    scatter: its source    update: the target
     """
 
     kind: str
@@ -47,6 +47,7 @@ class Stage:
     point: Point = ()
     reads: tuple[Access, ...] = ()
     operations: int = 0
+    checks: bool = False  # whether it checks an index that comes from data
 
     @property
     def axes(self) -> frozenset[Axis]:
@@ -130,7 +131,7 @@ def _division_split(indices: list[Index], axes: Axes) -> Values | None:
 
 def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | None:
     """A split that writes out the equal parts of a cat, so that one thread computes them all from shared loads."""
-    if any(axis.unrolled for axis in stage.axes):
+    if stage.kind == "scan" or any(axis.unrolled for axis in stage.axes):
         return None
     grain: dict[Axis, int] = {}
     for term in terms:
@@ -167,8 +168,8 @@ def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.devic
         if term.op == "host":
             reads[Access(term.detail[0], ZERO, 0)] = None
         elif term.op == "random":
-            reads[Access(term.detail, term.index, 0)] = None
-    return replace(stage, reads=tuple(reads), operations=len(terms))
+            reads[Access(term.detail.seed, term.index, 0)] = None
+    return replace(stage, reads=tuple(reads), operations=len(terms), checks=any(t.op == "checked" for t in terms))
 
 
 def stages_of(node: Node, unrolled: set[Node]) -> list[Stage]:
@@ -176,4 +177,4 @@ def stages_of(node: Node, unrolled: set[Node]) -> list[Stage]:
         return [Stage("value", node, node), Stage("scatter", node, node)]
     if node.prim.kind is Kind.REDUCTION and node not in unrolled:
         return [Stage("partial" if node.prim is PARTIAL else "reduce", node, node)]
-    return [Stage("value", node, node)]
+    return [Stage("scan" if node.prim is prims.scan else "value", node, node)]

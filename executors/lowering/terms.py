@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,16 +10,22 @@ from executors.lowering.index import NO_AXES, Axis, Index
 from prims.graph import Node
 
 
+class Draw(NamedTuple):
+    seed: Node
+    bits: int  # that each number takes
+
+
 class Term:
     """`op` is the name of an elementwise prim, or one of these, with the `detail` that follows it:
 
     number: a Python number          index: no detail; the value of `index`     host: a CPU buffer
-    load: a buffer, read at `index`  random: a seed; the number at `index`      checked: a size that bounds args[0]
+    load: a buffer, read at `index`  random: a `Draw`; the number at `index`    checked: a size that bounds args[0]
     inside: a size; whether `index` lies in its range                           custom: a user's prim
     reduce: an accumulator's type; args are its inputs, in pairs with their positions for an arg-reduction
     after: no detail; args[0], once the checks that are its other args are made
     field: the name of a member of the accumulator args[0]
 
+    A random term with an arg is that word of the stream `index`.
     A load, or a check, happens only where its `mask` holds. `phase` counts the reductions that come before it.
     """
 
@@ -61,6 +67,11 @@ class Store:
     value: Term
     axes: frozenset[Axis]  # it happens once for each point of these
     combine: str = "set"
+
+    @property
+    def form(self) -> str:
+        """That of the accumulator whose field it stores, if it does."""
+        return self.value.args[0].detail.form if self.value.op == "field" else ""
 
     @property
     def needs(self) -> tuple[Term, ...]:

@@ -12,8 +12,9 @@ import torch
 
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
-from executors.lowering.terms import Term, loaded_terms, reachable
+from executors.lowering.terms import Draw, Term, loaded_terms, reachable
 from executors.rounding import SHARED_DIV
+from prims import philox
 from prims.graph import Node
 from prims.layout import contiguous_strides
 from prims.prim import Kind
@@ -143,13 +144,19 @@ class Lowering:
         if prim is prims.iota:
             return self.position(point[0])
         if prim is prims.uniform:
-            return self.term("random", node.dtype, detail=args[0].root, index=address(node, point))
+            return self._random(address(node, point), node.dtype, args[0].root, *args[4:])
         if prim is prims.gather:
             source = yield from self._indices(node, point, mask)
             return self._after_checks((yield args[0], source, mask), source)
         if prim.kind is Kind.REDUCTION:
             return (yield from self._unroll(node, point, mask))
         return (yield from self._select(node, point, mask))
+
+    def _random(self, position: Index, dtype: torch.dtype, seed: Node, dealing: tuple = ()) -> Term:
+        if dealing in ((), philox.SHORT):
+            return self.term("random", dtype, detail=Draw(seed, 16 if dealing else 8 * dtype.itemsize), index=position)
+        stream, word = philox.dropout_place(position, *dealing[1:3])
+        return self.term("random", dtype, self.position(word), detail=Draw(seed, 32), index=stream)
 
     def _as_index(self, term: Term) -> Index | None:
         if term.op == "number" and type(term.detail) is int:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from executors.fusion.prepare import FINISH, Partial, accumulator_for
+from executors.fusion.prepare import FINISH, Partial, accumulator_for, sibling_key
 from executors.fusion.spaces import extent
-from executors.fusion.stage import Stage, Values, assignments
+from executors.fusion.stage import Access, Stage, Values, assignments
 from executors.lowering.index import ZERO, Axis, Index, linear
 from executors.lowering.terms import Store, Term
 from executors.lowering.values import Lowering, flat_position
@@ -19,12 +19,14 @@ from executors.scheduling.schedule import Schedule
 from prims.graph import Node
 from prims.layout import contiguous_strides
 
+_SCANS = {"sum": "Sum", "prod": "Product", "amax": "Max", "amin": "Min", "logsumexp": "LogSumExp"}
+
 
 class Accumulator(NamedTuple):
     """The detail of a reduce term."""
 
     type: str
-    form: str  # row, column or segment
+    form: str  # row, column, segment or scan
     arity: int  # how many of the term's args make one input
     merging: bool = False  # whether an input is the fields of another accumulator
 
@@ -41,7 +43,7 @@ class Body:
 class _Builder:
     def __init__(self, problem: Problem, schedule: Schedule, lowering: Lowering) -> None:
         self.problem, self.schedule, self.lowering = problem, schedule, lowering
-        self.siblings = {(stage.node.prim, *stage.node.args) for stage in problem.stages if stage.kind == "reduce"}
+        self.siblings = {sibling_key(s.node.prim, s.node) for s in problem.stages if s.kind == "reduce"}
         # A row on chip is cheap to visit twice, and two plain sums cost less than Welford's or an online softmax.
         self.two_pass = problem.rereads and schedule.hold != "stream"
         spaces = problem.spaces
@@ -70,6 +72,9 @@ class _Builder:
                 terms.append(self.lowering.position(index))
         return terms
 
+    def large_reads(self, stage: Stage) -> list[Access]:
+        return [read for read in stage.reads if read.index.axes >= stage.axes]
+
     def row_result(self, stage: Stage, kept: Values) -> Term:
         node, make = stage.node, self.lowering.term
         if node.prim is FINISH:
@@ -86,15 +91,22 @@ class _Builder:
         def mean(terms: list[Term]) -> Term:
             return make("div", wide, plain("Sum", terms), self.lowering.number(extent(stage.reduced), wide))
 
-        if name == "mean" and kind == "Sum":
+        if self.two_pass and accumulator_for(node, self.siblings)[0] == "Welford":
             total = mean(inputs)
-        elif name == "var" and self.two_pass:
-            distances = [make("sub", wide, x, mean(inputs)) for x in inputs]
-            total = mean([make("mul", wide, d, d) for d in distances])
+            distances = [make("sub", wide, x, total) for x in inputs]
+            total = total if name == "mean" else mean([make("mul", wide, d, d) for d in distances])
+            # The distances' own mean is the first pass's rounding error, which would be all of a constant row's
+            # variance. Sums of half-precision numbers have bits to spare.
+            if any(read.buffer.dtype in (torch.float32, torch.float64) for read in self.large_reads(stage)):
+                error = mean(distances)
+                largest = self.lowering.number(torch.finfo(wide).max, wide)
+                excess = make("minimum", wide, make("minimum", wide, make("mul", wide, error, error), total), largest)
+                total = make("add", wide, total, error) if name == "mean" else make("sub", wide, total, excess)
+        elif name == "mean" and kind == "Sum":
+            total = mean(inputs)
         elif name == "sum_exp" and self.two_pass:
-            exp = (
-                "quick_exp" if "quick_exp" in self.problem.prims and wide is torch.float32 else "exp"
-            )  # as the numerator: one term serves both
+            # The numerator's function, so that one term serves both.
+            exp = "quick_exp" if "quick_exp" in self.problem.prims and wide is torch.float32 else "exp"
             total = plain("Sum", [make(exp, wide, make("sub", wide, x, plain("Max", inputs))) for x in inputs])
         else:
             accumulator = Accumulator(kind, "row", 2 if kind.startswith("Arg") else 1)
@@ -131,6 +143,9 @@ class _Builder:
         for kept in assignments(stage.axes - stage.reduced):
             if stage.kind == "partial":
                 stores.append(self.partial(stage, kept))
+            elif stage.kind == "scan":
+                total = self.reduce(Accumulator(_SCANS[stage.node.args[2]], "scan", 1), stage.terms(lowering, kept))
+                stores.append(Store(stage.node, stage.write.index, self.field(total, "value"), stage.axes))
             elif stage.kind == "scatter":
                 index = lowering.scatter_address(stage.node, tuple(index.replace(kept) for index in stage.point))
                 stores.append(Store(stage.node, index, stage.terms(lowering, kept)[0], stage.axes, stage.node.args[3]))

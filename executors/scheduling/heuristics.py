@@ -187,7 +187,18 @@ def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     return _streamed(base, problem, device, tuning)
 
 
+def _scan(problem: Problem, tuning: Tuning) -> Schedule:
+    vectors = problem.width // problem.vector
+    lanes = _clamp(ceil_power(ceil_div(vectors, 4)), min(8, ceil_power(vectors)), tuning.stream_threads)
+    lanes, most = (1, 8) if problem.spaces.across else (lanes, 4)
+    steps = ceil_div(vectors, lanes)
+    schedule = Schedule(problem.vector, lanes, min(steps, most), height=max(1, tuning.threads // lanes))
+    return _all_rows(replace(schedule, hold="stream") if steps > most else schedule, problem)
+
+
 def choose(problem: Problem, device: Properties, tuning: Tuning = DEFAULT) -> Schedule:
+    if problem.scans:
+        return _scan(problem, tuning)
     if problem.spaces.across and (problem.reductions or problem.forms):
         return _across(problem, device, tuning)
     if "column" in problem.forms:

@@ -11,6 +11,7 @@ from executors.lowering.index import Axis
 from prims.graph import Node, Origin, ancestors
 
 _COMPUTE_BOUND = 300  # operations for each point, beyond which vectors would only multiply the time to compile
+_SPARSE = ("partial", "scatter")  # stages that write only some of their node
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Problem:
     rereads: bool  # whether the row is needed again after a reduction
     columns: int  # float32 words of column accumulators for each point
     forms: frozenset[str]  # of its partial sums
+    scans: bool
     prims: frozenset[str]
     origins: tuple[Origin, ...]  # the torch calls that it computes
     bytes_moved: int
@@ -66,7 +68,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         if read.buffer not in produced and read.elements
         for values in assignments(read.index.axes)
     }
-    writes = [s.write for s in stages if s.kind == "update" or (s.kind in ("value", "reduce") and s.node in stored)]
+    writes = [s.write for s in stages if s.kind == "update" or (s.kind not in _SPARSE and s.node in stored)]
     along = [read for read in reads.values() if not inner.isdisjoint(read.index.axes)]
     large = [read for read in along if extent(read.index.axes) >= domain]
     full = [stage for stage in stages if inner and stage.axes >= inner]
@@ -104,6 +106,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
             if spaces.partial_form(stage) == "column"
         ),
         forms=frozenset(spaces.partial_form(stage) for stage in partials),
+        scans=stages[0].kind == "scan",
         prims=frozenset(node.prim.name for node in computed),
         origins=tuple(dict.fromkeys(node.origin for node in computed if node.origin)),
         bytes_moved=sum(min(n, b.nbytes) for b, n in traffic.items() if n) + sum(write.nbytes for write in writes),

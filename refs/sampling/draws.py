@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import prims
-from prims.layout import memory_order
+from prims.layout import is_dense, memory_order
 from refs.core.promotion import opmath
 from refs.core.shapes import format_strides
 from refs.core.value import NoRef, Value
@@ -22,9 +22,24 @@ def uniform_like(like: Value, dtype: torch.dtype | None = None) -> Value:
 
     They are drawn in the order in which `like` lies in memory, so one call of the generator serves neighbours.
     """
-    order = memory_order(format_strides(like, None))
-    seed = prims.seed(like.device, 1)
-    drawn = prims.uniform(seed, tuple([like.shape[dim] for dim in order]), dtype or opmath(like.dtype), like.device)
+    return _drawn(like, memory_order(format_strides(like, None)), 1, dtype or opmath(like.dtype), ())
+
+
+def dropout_numbers(like: Value, coarse: bool) -> Value:
+    """The float32 numbers that eager's dropout draws on a GPU. With `coarse`, an executor may draw 16 bits instead."""
+    count, resident = like.numel(), 2**18
+    if like.device.type == "cuda" and torch.cuda.is_available():
+        device = torch.cuda.get_device_properties(like.device)
+        resident = device.multi_processor_count * device.max_threads_per_multi_processor
+    threads = min(max(1, -(-count // 256)), resident // 256) * 256
+    run = math.gcd(16 // like.dtype.itemsize, 8, count, like.spec.offset) if is_dense(like.shape, like.strides) else 1
+    order = memory_order(like.strides) if run > 1 else list(range(like.ndim))
+    return _drawn(like, order, -(-count // (4 * threads)), torch.float32, ("dropout", threads, run, coarse))
+
+
+def _drawn(like: Value, order: list[int], steps: int, dtype: torch.dtype, dealing: tuple) -> Value:
+    seed = prims.seed(like.device, steps)
+    drawn = prims.uniform(seed, tuple([like.shape[dim] for dim in order]), dtype, like.device, dealing)
     return drawn if order == sorted(order) else prims.transpose(drawn, tuple(map(order.index, range(like.ndim))))
 
 

@@ -113,14 +113,18 @@ template <class T> struct SumExp {
 
 template <class A> struct Words { unsigned word[sizeof(A) / 4]; };
 
+template <class A> NV_DEVICE A exchange(const A& mine, int distance) {
+  Words<A> words = bit_cast<Words<A>>(mine);
+#pragma unroll
+  for (int i = 0; i < sizeof(A) / 4; ++i) words.word[i] = shuffle_xor(words.word[i], distance);
+  return bit_cast<A>(words);
+}
+
 // Combines each aligned group of LANES threads of a warp.
 template <int LANES, class A> NV_DEVICE void combine_lanes(A& mine) {
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) {
-    Words<A> words = bit_cast<Words<A>>(mine);
-#pragma unroll
-    for (int i = 0; i < sizeof(A) / 4; ++i) words.word[i] = shuffle_xor(words.word[i], distance);
-    A other = bit_cast<A>(words);
+    A other = exchange(mine, distance);
     if (A::ORDERED && (threadIdx.x & distance)) { const A upper = mine; mine = other, other = upper; }
     mine.merge(other);
   }
@@ -138,14 +142,15 @@ template <int COUNT, class A> NV_DEVICE A* next_array(unsigned char*& scratch) {
 template <int LANES, int THREADS, class... A> NV_DEVICE void combine_row(unsigned char* scratch, A&... mine) {
   (combine_lanes<(LANES < 32 ? LANES : 32)>(mine), ...);
   if constexpr (LANES > 32) {
-    constexpr int WARPS = LANES / 32;
-    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    constexpr int WARPS = LANES / 32, SPAN = WARPS <= 2 ? 2 : WARPS <= 4 ? 4 : WARPS <= 8 ? 8 : WARPS <= 16 ? 16 : 32;
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, source = lane % SPAN;
     unsigned char* cursor = scratch;
     if (lane == 0) ((next_array<THREADS / 32, A>(cursor)[warp] = mine), ...);
     sync_block();
     cursor = scratch;
-    ((mine = next_array<THREADS / 32, A>(cursor)[warp / WARPS * WARPS + lane % WARPS]), ...);
-    (combine_lanes<WARPS>(mine), ...);
+    if (source < WARPS) ((mine = next_array<THREADS / 32, A>(cursor)[warp / WARPS * WARPS + source]), ...);
+    else ((mine = A{}), ...);
+    (combine_lanes<SPAN>(mine), ...);
   }
 }
 

@@ -1,5 +1,6 @@
 """Dropout. The mask is a function of a seed, so a backward pass can compute it again and need not keep it."""
 
+import ctypes
 import math
 
 import torch
@@ -7,12 +8,12 @@ import torch
 import prims
 from refs.core.promotion import demote, opmath, to_dtype, widen
 from refs.core.registry import honours_inplace, implements, ref
-from refs.core.shapes import format_strides
+from refs.core.shapes import format_strides, with_strides
 from refs.core.value import Value
 from refs.nn.functional.activations import SELU_ALPHA, SELU_SCALE
 from refs.pointwise.copies import clone
 from refs.pointwise.operands import require
-from refs.sampling.draws import uniform_like
+from refs.sampling.draws import dropout_numbers, uniform_like
 
 
 @implements("native_dropout_backward", "_masked_scale")
@@ -35,10 +36,15 @@ def _dropout_and_mask(input: Value, p: float, train: bool | None) -> tuple[Value
         everywhere = prims.full(input.shape, True, torch.bool, input.device)
         return clone(input), prims.clone(everywhere, format_strides(input, None))
     _check_probability(p, RuntimeError)
-    mask = prims.lt(uniform_like(input, torch.float32), 1 - p)
-    if p == 1 and input.device.type == "cuda":
-        return input.zero(), mask
-    return _masked_scale(input, mask, 1 / (1 - p) if p < 1 else 0.0), mask
+    if p == 1:
+        mask = prims.clone(prims.full(input.shape, False, torch.bool, input.device), format_strides(input, None))
+        return input.zero() if input.device.type == "cuda" else _masked_scale(input, mask, 0.0), mask
+    # With 16 bits the share that is kept is off by at most 2^-17, far less than half precision rounds the scale by.
+    drawn = dropout_numbers(input, coarse=input.dtype.itemsize == 2 and 2**-8 <= p <= 0.5)
+    wide = input.dtype is torch.float64
+    mask = with_strides(prims.lt(to_dtype(drawn, input.dtype) if wide else drawn, 1 - p), format_strides(input, None))
+    kept = ctypes.c_float(1 - p).value if input.device.type == "cuda" and not wide else 1 - p
+    return _masked_scale(input, mask, 1 / kept), mask
 
 
 @ref(method=False)
