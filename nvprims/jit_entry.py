@@ -57,7 +57,7 @@ def compile_call(fn: Any, args: tuple, kwargs: dict, options: Options, from_dyna
     state, source = State(fn, args, kwargs, follow_function=not from_dynamo), Source()
     traced = None
     try:
-        traced = trace(fn, args, kwargs, state, source, read_scalars=from_dynamo)
+        traced = trace(fn, args, kwargs, state, source, options, read_scalars=from_dynamo)
         return _compile(traced, state, source, options, from_dynamo)
     except Untraceable as refusal:
         state.restore()

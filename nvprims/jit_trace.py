@@ -14,6 +14,7 @@ import torch
 
 import prims
 from executors.aten import evaluate
+from executors.program import Options
 from nvprims import torch_hooks
 from nvprims.guards import Source
 from nvprims.guards_state import State
@@ -68,10 +69,12 @@ def current_recorder() -> Recorder | None:
     return getattr(_current, "recorder", None)
 
 
-def trace(fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool = False) -> Trace:
+def trace(
+    fn: Any, args: tuple, kwargs: dict, state: State, source: Source, options: Options, read_scalars: bool = False
+) -> Trace:
     """With `read_scalars`, the function may read its 0-dim CPU arguments."""
     _refuse_obstacles(fn, state)
-    recorder = _current.recorder = Recorder()
+    recorder = _current.recorder = Recorder(like_eager=options.numerics == "eager")
     try:
         with torch_hooks.without_saving_hooks():
             traced = _record(recorder, fn, args, kwargs, state, source, read_scalars)

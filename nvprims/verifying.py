@@ -91,7 +91,7 @@ def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -
     if options.executor == "aten":
         raise ValueError("the aten executor generates no kernels to verify")
     try:
-        traced = trace(fn, args, kwargs, State(fn, args, kwargs), Source())
+        traced = trace(fn, args, kwargs, State(fn, args, kwargs), Source(), options)
     except Untraceable as refusal:
         raise Unsupported(f"there are no kernels to verify, as the call cannot be traced: {refusal}") from refusal
     graph = settle(traced.graph, options)

@@ -32,6 +32,7 @@ from refs.core.torch_hooks import (
 )
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
 from refs.tracing.fallback import FALLBACK, record_fallback
+from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
@@ -79,8 +80,10 @@ class Input(NamedTuple):
 
 
 class Recorder(Tracer):
-    def __init__(self) -> None:
+    def __init__(self, like_eager: bool = False) -> None:
         super().__init__()
+        self.like_eager = like_eager  # whether attention must run the very kernel that eager would choose
+        self.masks: dict[Node, bool | None] = {}  # what is known of each attention mask
         self.given: dict[int, Input] = {}  # the caller's tensors, by id
         self.proxies: list[weakref.ref[Proxy]] = []  # all that were made
         self.refusal: str | None = None  # stays set even if the traced code catches the exception
@@ -160,15 +163,20 @@ class Recorder(Tracer):
         if node in self.readable:
             self.read.add(node)
             return self.peek(node)
+        known = self.constant_value(node)
+        return super().item(value) if known is None else known.item()
+
+    def constant_value(self, node: Node) -> torch.Tensor | None:
+        """The node's tensor, if it depends on no argument, draw or library call."""
         known: dict[Node, Any] = {self.inputs[i]: self.tensors[i] for i in self.constants}
         steps = ancestors([node], known.__contains__)
         if any(n not in known and (n.prim.kind in (Kind.GRAPH, Kind.LIBRARY) or n.prim is prims.seed) for n in steps):
-            return super().item(value)
+            return None
         with without_autocast():
             for step in steps:
                 if step not in known:
                     known[step] = step.prim.run(substitute(step.args, Node, known.__getitem__))
-        return known[node].item()
+        return known[node]
 
     def share_storage(self, a: Any, b: Any) -> bool:
         return a.storage is b.storage
@@ -316,5 +324,8 @@ class _Functions(TorchFunctionMode):
                 recorder.refuse("autograd.grad goes through the history that an argument had before the call")
         if func is Tensor.storage_offset:
             return recorder.storage_offset(args[0].value)
-        result = func(*args, **(convert_leaves(kwargs, Tensor, swap) if kwargs else {}))
+        kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
+        if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:
+            return attention(recorder, args, kwargs)
+        result = func(*args, **kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place
