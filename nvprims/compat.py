@@ -4,6 +4,7 @@ An ATen call is replaced whole or not at all, and its replacement has its values
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -46,7 +47,7 @@ _WHOLE: dict[Any, Callable[..., Any]] = {
 
 def lower(skips: Skips, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs an ATen call as nvprims operators if they can express all of it, and else as it is."""
-    if op.namespace != "aten" or op is aten.detach.default or skips.cover(op, ()):
+    if op.namespace != "aten" or op is aten.detach.default or skips.cover(op, ()) or _is_exporting():
         return op(*args, **kwargs)
     if op in _WHOLE and not skips.cover(op, [op.overloadpacket.__name__]):
         return _WHOLE[op](*args, **kwargs)
@@ -65,6 +66,11 @@ def lower(skips: Skips, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return (ops.view_of if op.is_view else ops.clone)(tensors[node]) if shared else tensors[node]
 
     return convert_leaves(result, Node, own_tensor)
+
+
+def _is_exporting() -> bool:
+    """An exported program has to run where there are no nvprims operators."""
+    return torch.compiler.is_exporting() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
 
 
 def _run(prim: Prim, strides: tuple[int, ...], args: tuple) -> torch.Tensor:

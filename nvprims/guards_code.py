@@ -42,9 +42,20 @@ def global_names(codes: list[types.CodeType], namespace: dict[str, Any]) -> list
     return list(dict.fromkeys(i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME"))))
 
 
-def imported_modules(codes: list[types.CodeType]) -> list[str]:
-    importing = [code for code in codes if dis.opmap["IMPORT_NAME"] in code.co_code[::2]]
-    return [name for code in importing for name in code.co_names if name in sys.modules]
+def imported_data(codes: list[types.CodeType]) -> Iterator[tuple[str, str]]:
+    """The modules that the code imports as it runs, each with the variables in it that the code names."""
+    for code in codes:
+        for module in code.co_names if dis.opmap["IMPORT_NAME"] in code.co_code[::2] else ():
+            if isinstance(sys.modules.get(module), types.ModuleType) and not is_library(sys.modules[module]):
+                variables = vars(sys.modules[module])
+                for name in variables.keys() & code.co_names:
+                    if not callable(variables[name]) and not isinstance(variables[name], types.ModuleType):
+                        yield module, name
+
+
+def is_installed(code: types.CodeType) -> bool:
+    """In a large package the search reaches much that never runs, so what it finds there is no cause to give up."""
+    return "-packages" in code.co_filename
 
 
 def compares_tensor_type(code: types.CodeType) -> bool:

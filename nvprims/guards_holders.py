@@ -91,7 +91,8 @@ def set_access(items: set) -> Access:
 
 def mapping_access(items: dict, keys: list[str] | None = None) -> Access:
     def read() -> dict:
-        return dict(items) if keys is None else {key: items[key] for key in keys if key in items}
+        # A subclass may compute its items, so only those that it stores are looked at.
+        return dict(dict.items(items)) if keys is None else {key: items[key] for key in keys if key in items}
 
     def write(old: dict) -> None:
         for key in read().keys() - old.keys():

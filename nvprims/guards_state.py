@@ -20,15 +20,9 @@ from typing import Any
 
 import torch
 
+from nvprims import guards_code as bytecode
 from nvprims import guards_holders as holders
-from nvprims.guards_code import (
-    compares_tensor_type,
-    count_loads,
-    global_names,
-    imported_modules,
-    is_library,
-    nested_code,
-)
+from nvprims.guards_code import count_loads, is_library
 from nvprims.guards_holders import ATOMS, MISSING, Access, Holder, Place, lineage
 
 _SPECIAL = (
@@ -94,10 +88,12 @@ class State:
 
     def obstacle(self) -> str | None:
         """Names something that a trace would use up or get wrong."""
+        own = [code for code in self._code if not bytecode.is_installed(code)]
         for place in self._consumed:
-            if place.name in self.names or not (place.parent and place.parent.step == "{}.__dict__"):
+            direct = not any("__dict__" in step.step or "__globals__" in step.step for step in lineage(place))
+            if direct or count_loads(own, place.name):
                 return f"the function uses a {type(place.value).__name__}, whose items come only once"
-        for code in filter(compares_tensor_type, self._code):
+        for code in filter(bytecode.compares_tensor_type, own):
             return f"{code.co_name} compares a type with Tensor; use isinstance ({code.co_filename})"
         return None
 
@@ -259,13 +255,13 @@ class State:
         if vars(fn):
             own = Place(place, "{}.__dict__", vars(fn))
             self._attributes(own, "{}", vars(fn), self._hold(own, holders.mapping_access(vars(fn))))
-        codes = list(nested_code(fn.__code__))
+        codes = list(bytecode.nested_code(fn.__code__))
         self._code.update(codes)
         names = list(dict.fromkeys(name for code in codes for name in code.co_names))
         self._learn([*names, *(text for code in codes for text in code.co_consts if type(text) is str)])
-        for name in imported_modules(codes):
-            self._add(self._modules, _item(name), sys.modules[name])
-        holder = self._hold(place, holders.mapping_access(fn.__globals__, global_names(codes, fn.__globals__)))
+        for module, name in bytecode.imported_data(codes):
+            self._add(self._modules, f"{{}}[{module!r}].__dict__[{name!r}]", vars(sys.modules[module])[name], name)
+        holder = self._hold(place, holders.mapping_access(fn.__globals__, bytecode.global_names(codes, fn.__globals__)))
         for name, value in holder.before.items():
             holder.children[name] = child = self._add(place, "{}.__globals__" + _item(name)[2:], value, name)
             child.argument = False

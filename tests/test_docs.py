@@ -16,7 +16,15 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_examples_run(page):
-    done = subprocess.run(
-        [sys.executable, "-c", "\n".join(EXAMPLE.findall(page.read_text()))], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    script = "\n".join(EXAMPLE.findall(page.read_text()))
+    if page.name == "extending.md":  # what it registers would last as long as the process
+        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    else:
+        exec(compile(script, page.name, "exec"), {"__name__": "example"})
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text())]
+    assert [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()] == []

@@ -13,7 +13,7 @@ from typing import Any
 
 from nvprims.deferred.calls import Probe
 from nvprims.deferred.queue import Queue
-from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS
+from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS, UNDEFERRABLE, without_modes
 from prims.prim import interpreter
 
 # How a thread hands a tensor to another. Queues, events, semaphores, barriers and futures all notify a condition.
@@ -55,6 +55,16 @@ def _after_flush(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _undeferred(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        flush_all()
+        with without_modes():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
 def _after_finishing(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,23 +77,31 @@ def _after_finishing(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-_wrap_reader, _wrap_synchroniser = functools.lru_cache(64)(_after_finishing), functools.lru_cache(128)(_after_flush)
+@functools.lru_cache(256)
+def _wrapped(wrap: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    return wrap(function)
+
+
+_TARGETS: list[tuple[Any, str, Callable[..., Any]]] = [
+    (owner, name, wrap)
+    for groups, wrap in (
+        ([TENSOR_READERS], _after_finishing),
+        (SYNCHRONISERS, _after_flush),
+        (UNDEFERRABLE, _undeferred),
+        (_HANDOVERS, _after_own_flush),
+    )
+    for owner, names in groups
+    for name in names.split()
+    if hasattr(owner, name)
+]
 
 
 def watch(queue: Queue) -> None:
     global _open
     with _lock:
-        if not _open:
-            groups: list[Any] = [
-                (TENSOR_READERS, _wrap_reader),
-                *((group, _wrap_synchroniser) for group in SYNCHRONISERS),
-            ]
-            groups += [(group, _after_own_flush) for group in _HANDOVERS]
-            for (owner, names), wrap in groups:
-                for name in names.split():
-                    if hasattr(owner, name):
-                        _originals.append((owner, name, vars(owner).get(name)))
-                        setattr(owner, name, wrap(getattr(owner, name)))
+        for owner, name, wrap in () if _open else _TARGETS:
+            _originals.append((owner, name, vars(owner).get(name)))
+            setattr(owner, name, _wrapped(wrap, getattr(owner, name)))
         _owners[queue] = threading.get_ident()
         _open += (queue,)
 

@@ -44,8 +44,14 @@ SYNCHRONISERS = [
     (_C, "_set_default_dtype _cuda_synchronize _cuda_setStream _accelerator_synchronizeDevice _accelerator_setStream"),
     (torch.cuda.Stream, "synchronize query wait_event wait_stream record_event"),
     (torch.cuda.Event, "record wait"),
-    (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
 ]
+# These call operators and then use the results' memory directly, as a graph does with the generator's offset.
+UNDEFERRABLE = [
+    (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
+    (_C, "_broadcast _broadcast_coalesced _broadcast_out"),
+    (_C, "_nccl_all_gather _nccl_all_reduce _nccl_broadcast _nccl_reduce _nccl_reduce_scatter"),
+]
+without_modes = _C._DisableTorchDispatch
 
 
 # Half of a model's calls are these views, and a method parses its arguments in a third of the time.

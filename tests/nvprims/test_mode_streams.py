@@ -62,3 +62,16 @@ def test_a_captured_graph_replays_fused_work_with_new_random_numbers(x):
     graph.replay()
     assert_close(y, x.sin() + 1)
     assert not torch.equal(first, noise)
+
+
+def test_a_graph_is_replayed_inside_the_block_with_new_random_numbers(x):
+    graph, draws = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        noise = torch.rand_like(x) + x
+    with fusing():
+        x.zero_()
+        for _ in range(3):
+            graph.replay()
+            draws.append(noise * 1)
+    assert all(0 <= draw.min() < draw.max() <= 1 for draw in draws)
+    assert not torch.equal(draws[0], draws[1]) and not torch.equal(draws[1], draws[2])

@@ -142,6 +142,31 @@ def test_batch_norm_fuses_and_updates_its_statistics(training, affine, tracked, 
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_batch_norm_and_its_gradients_agree_with_eager(dtype, layout, training, device, executor):
+    def fn(*tensors):
+        return nvprims.native_batch_norm(*tensors, training, 0.25, 1e-5)
+
+    torch.manual_seed(0)
+    shape = (16, 24, 14, 14) if device == "cuda" else (4, 8, 3, 2)
+    x, cotangent = (torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(2))
+    fused, wide = nvprims.jit(fn, executor=executor, strict=True), torch.promote_types(dtype, torch.float32)
+    for parameters in {wide, dtype} if device == "cuda" else [wide]:  # the CPU's own kernel would round midway
+        state, results = torch.rand(4, shape[1], device=device, dtype=parameters) + 0.5, []
+        for function in (fused, lambda *tensors: torch.native_batch_norm(*tensors, training, 0.25, 1e-5)):
+            weight, bias, mean, var = (row.clone() for row in state)
+            leaves = [a.requires_grad_() for a in (x, weight, bias)]
+            out, *saved = function(*leaves, mean, var)
+            results.append((out, *saved, mean, var, *torch.autograd.grad(out, leaves, cotangent)))
+        for got, expected in zip(*results):
+            tolerance = max(2 * torch.finfo(got.dtype).eps, 32 * torch.finfo(wide).eps)
+            size = expected.abs().max().item() if expected.numel() else 0
+            assert_close(got, expected, rtol=0, atol=tolerance * max(size, 1))
+        assert results[0][0].stride() == x.stride()
+
+
 def test_batch_norm_keeps_extremal_values_to_their_channel(device, executor):
     ours, theirs = (batch(device, torch.float64) for _ in range(2))
     for tensors in (ours, theirs):

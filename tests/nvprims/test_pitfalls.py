@@ -1,4 +1,4 @@
-"""Programs that tensor compilers get wrong agree with eager through `jit` and the backend."""
+"""Programs that tensor compilers get wrong agree with eager through every way in."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import nvprims
 from tests.nvprims.pitfalls import CASES
+from tests.nvprims.ways import Way
 
 
 def assert_same(got, expected):
@@ -30,6 +31,11 @@ def check(name, device, wrap):
 @pytest.mark.parametrize("name", CASES)
 def test_jit(name, device, executor):
     check(name, device, lambda fn: nvprims.jit(fn, executor=executor, strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_mode(name, device, executor):
+    check(name, device, Way("mode", executor, strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)

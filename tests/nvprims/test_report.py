@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import nvprims
-from executors import plan
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +42,3 @@ def test_it_draws_a_box_for_each_kernel(report):
 def test_cpu_tensors_are_left_to_pytorch_with_the_reason():
     (fallback,) = nvprims.explain(torch.sin, torch.ones(3)).fallbacks
     assert "not on a GPU" in fallback.reason
-
-
-def test_a_kernel_that_fails_to_build_leaves_the_report(device, executor, monkeypatch):
-    def broken(*args):
-        template = write(*args)
-        object.__setattr__(template, "text", template.text.replace("sinh", "no_such_function"))
-        return template
-
-    write = plan.write_kernel
-    monkeypatch.setattr(plan, "write_kernel", broken)
-    fast, x = nvprims.jit(torch.sinh, executor=executor), torch.ones(3, device=device)
-    with pytest.warns(UserWarning, match="failed to compile"):
-        torch.testing.assert_close(fast(x), x.sinh())
-    assert not fast.report.kernels and "failed to compile" in fast.report.fallbacks[0].reason

@@ -1,17 +1,14 @@
 """Small models from `transformers` train as in eager, and only library calls are left to PyTorch."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-import nvprims
-import nvprims.jitted
-from nvprims.backend import nvprims_backend
-
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("error:a kernel failed to compile")
+pytestmark = pytest.mark.filterwarnings("error:a kernel failed to compile", "error:nvprims")
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 0, "use_cache": False, **SIZES}
@@ -46,51 +43,35 @@ def build(family, device):
     return model.to(device).train(), {name: tensor.to(device) for name, tensor in batch.items()}
 
 
-@pytest.mark.parametrize("way", ["backend", "jit"])
 @pytest.mark.parametrize("family", MODELS)
-def test_training_matches_eager(family, way, device, executor, monkeypatch):
-    reports, original = [], nvprims.jitted.compile_call
-
-    def spy(*args):
-        compiled = original(*args)
-        reports.append(compiled.report)
-        return compiled
-
-    monkeypatch.setattr(nvprims.jitted, "compile_call", spy)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.compiler.reset()
+def test_training_matches_eager(family, way, device, exact_convolutions):
     model, batch = build(family, device)
     twin, results = copy.deepcopy(model), []
-    if way == "jit":
-        fast = nvprims.jit(twin, executor=executor)
-    else:
-        fast = torch.compile(twin, backend="nvprims", options={"executor": executor})
-    for runner, owner in ((fast, twin), (model, model)):
+    for runner, owner, block in ((way.wrap(twin), twin, way.block), (model, model, contextlib.nullcontext)):
         for _ in range(2):
-            output = runner(**batch)
-            output.loss.backward()
+            with block():
+                output = runner(**batch)
+                output.loss.backward()
         results.append((output.loss, output.logits, [p.grad for p in owner.parameters()], list(owner.buffers())))
-    assert_close(*results, rtol=1e-3, atol=1e-4)
-    assert reports[0].backward.kernels
-    assert [fallback for report in reports for fallback in report.fallbacks if not fallback.library] == []
-    assert way == "backend" or len(reports) == 1
+    assert_close(*results, rtol=1e-4, atol=2e-5)
+    assert way.backward_kernels and way.unfused == []
 
 
-def test_a_pretrained_model_generates_eager_s_tokens(device, executor):
+@pytest.fixture(scope="module")
+def pretrained(device):
     try:
-        model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").to(device).eval()
+        return transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").to(device).eval()
     except OSError as failure:
         pytest.skip(f"the model cannot be downloaded: {failure}")
-    prompt = torch.tensor([[464, 3139, 286, 4881, 318]], device=device)
+
+
+@pytest.mark.parametrize("way", ["backend", "mode"], indirect=True)
+def test_a_pretrained_model_generates_eager_s_tokens(way, pretrained, device):
+    prompt, model = torch.tensor([[464, 3139, 286, 4881, 318]], device=device), copy.copy(pretrained)
     settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
-    expected, compiles = model.generate(prompt, **settings), []
-
-    def backend(graph, examples):
-        compiles.append(nvprims_backend(graph, examples, options={"executor": executor}))
-        return compiles[-1]
-
-    torch.compiler.reset()
-    model.forward = torch.compile(model.forward, backend=backend)
-    assert torch.equal(model.generate(prompt, **settings), expected)
-    assert any(compiled.jitted.report.kernels for compiled in compiles)
-    assert all(fallback.library for compiled in compiles for fallback in compiled.jitted.report.fallbacks)
+    expected = model.generate(prompt, **settings)
+    model.forward = way.wrap(model.forward)
+    with way.block():
+        tokens = model.generate(prompt, **settings)
+    assert torch.equal(tokens, expected)
+    assert way.kernels and way.unfused == []
