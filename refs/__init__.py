@@ -16,3 +16,6 @@ from refs.pointwise import *  # noqa: F403
 from refs.reductions import *  # noqa: F403
 from refs.sampling import *  # noqa: F403
 from refs.special.top_level import *  # noqa: F403
+
+# isort: split
+from refs import derivatives  # noqa: F401  (last, as it pairs the refs above with torch's functions)

@@ -17,6 +17,14 @@ from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, ho
 from refs.core.value import NoRef
 
 
+def call_function(func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function while a dispatch mode is active, under which `matrix_rank` would not write to `out`."""
+    if func is not torch.linalg.matrix_rank or (out := kwargs.get("out")) is None:
+        return func(*args, **kwargs)
+    rank = func(*args, **(kwargs | {"out": None}))
+    return (out if out.shape == rank.shape else out.resize_(rank.shape)).copy_(rank)
+
+
 class _Operators(TorchDispatchMode):
     def __init__(self, owner: "TorchRefsMode") -> None:
         super().__init__()
@@ -64,7 +72,7 @@ class TorchRefsMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         outer, self._caller = self._caller, func
         try:
-            return func(*args, **(kwargs or {}))
+            return call_function(func, args, kwargs or {})
         finally:
             self._caller = outer
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from prims.layout import is_dense
+from refs.core.mutation import check_distinct_elements
 from refs.core.value import Value, context, convert_leaves
 
 
@@ -28,7 +29,7 @@ _EXACT_DTYPE = _names("""addbmm addmm addmv amax amin argmax argmin avg_pool2d a
 _EXACT_DTYPES_IF_SEVERAL = _names("aminmax cummax cummin frexp kthvalue max min mode sort topk")
 
 # The destination must be clear of the first argument.
-_NO_OVERLAP = _names("cat cross gather index_select take")
+_NO_OVERLAP = _names("cat cross gather index_select kthvalue take")
 # It may be an operand exactly, but no other part of one. The same goes for what PyTorch tags as pointwise...
 _NO_PARTIAL_OVERLAP = _names(
     """copy floor_divide gelu hardshrink index_add index_copy index_reduce scatter scatter_add scatter_reduce softplus
@@ -86,6 +87,9 @@ def check_overlap(name: str, destination: Any, args: tuple, kwargs: dict[str, An
 def check_out(name: str, out: Any, result: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     """Raises if eager would refuse `out` for this result of these arguments."""
     check_overlap(name, out, args, kwargs)
+    if name == "index_select":  # it looks before it resizes
+        for target in _values(out):
+            check_distinct_elements(target)
     name = _short(name)
     exact = name in _EXACT_DTYPE or (name in _EXACT_DTYPES_IF_SEVERAL and not isinstance(result, Value))
     exact = exact or (name == "abs" and not any(a.dtype.is_complex for a in _values((args, kwargs))))

@@ -5,7 +5,7 @@ import torch
 import prims
 from prims.elementwise import category
 from refs.core.promotion import is_host_scalar, to_dtype
-from refs.core.shapes import broadcast
+from refs.core.shapes import broadcast, format_strides, with_strides
 from refs.core.value import Value, context
 
 
@@ -18,13 +18,17 @@ def to_device(a: Value, device: torch.device) -> Value:
     return prims.transfer(torch.ops.aten._to_copy.default, (a,), (("device", device),))[0]
 
 
-def assign(target: Value, source: Value) -> Value:
-    """As `target.copy_(source)`: casts and broadcasts."""
+def check_distinct_elements(target: Value) -> None:
     if 0 not in target.shape and any(n > 1 and stride == 0 for n, stride in zip(target.shape, target.strides)):
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a single memory "
             "location. Please clone() the tensor before performing the operation."
         )
+
+
+def assign(target: Value, source: Value) -> Value:
+    """As `target.copy_(source)`: casts and broadcasts."""
+    check_distinct_elements(target)
     context().write(target, broadcast(to_device(to_dtype(source, target.dtype), target.device), target.shape))
     return target
 
@@ -53,5 +57,5 @@ def store_out(out: Value | tuple | list, result: Value | tuple | list) -> Value 
         raise TypeError(f"out must be a tensor, not {type(out).__name__}")
     _check_fits(out, result)
     if out.shape != result.shape:
-        context().resize(out, result)
+        context().resize(out, with_strides(result, format_strides(result, None)))
     return assign(out, result)

@@ -37,6 +37,7 @@ def _register(*library: Prim) -> None:
 
 _register(prims.matmul, prims.attention, prims.attention_backward, prims.fft, prims.sort, prims.ctc)
 _register(prims.factorize, prims.solve, prims.matrix_exp)
+implements("linalg_eigvals")(functools.partial(_call, prims.factorize, aten._linalg_eigvals.default))  # for `out=`
 
 
 @implements("_linalg_check_errors.default")

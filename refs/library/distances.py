@@ -43,6 +43,8 @@ def _by_matrix_product(x1: Value, x2: Value) -> Value:
 
 @implements("_cdist_backward")
 def _cdist_backward(grad: Value, x1: Value, x2: Value, p: float, distances: Value) -> Value:
+    if 0 in grad.shape:  # then eager does not broadcast the batch
+        return prims.full(x1.shape, 0, x1.dtype, x1.device)
     differences, lengths = _differences(x1, x2), widen(distances).unsqueeze(-1)
     signs, sizes = differences.sign(), differences.abs()
     if p == 0:

@@ -8,7 +8,6 @@ import prims
 from refs.core.registry import library_call, ref
 from refs.core.value import Value
 from refs.library.calls import check_errors
-from refs.reductions.dims import is_differentiated
 
 aten = torch.ops.aten
 
@@ -23,8 +22,7 @@ def svd(A: Value, full_matrices: bool = True, *, driver: str | None = None) -> A
 @ref(out=True, method=False)
 def svdvals(A: Value, *, driver: str | None = None) -> Value:
     """The singular values, falling."""
-    vectors = is_differentiated(A)  # a gradient needs them
-    return library_call(prims.factorize, aten._linalg_svd.default, A, False, vectors, driver=driver)[1]
+    return library_call(prims.factorize, aten._linalg_svd.default, A, False, False, driver=driver)[1]
 
 
 @ref(out=True, method=False)

@@ -1,5 +1,6 @@
 """Modes that run each call for real and again on meta copies. The program sees only the real call's effects."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -25,6 +26,8 @@ _DATA_MESSAGES = (
     "Cannot copy out of meta tensor",
     "cannot be called on meta tensors",
     "data-independent implementation",
+    "cannot repeat_interleave a meta tensor",
+    "tensor_split expected tensor_indices_or_sections to be on cpu",
 )
 
 
@@ -141,6 +144,13 @@ def _to_meta(converter: MetaConverter, args: tuple, kwargs: dict[str, Any]) -> t
     return args, kwargs | {"device": _META} if "device" in kwargs else kwargs
 
 
+def _depends_on_data(func: Any, message: str) -> bool:
+    """Whether that is why the call failed on meta tensors. A torch function fails in an operator, which is named."""
+    if named := re.match(r"aten::(\w+)(?:\.(\w+))?: attempted to run this operator with Meta", message):
+        func = getattr(getattr(torch.ops.aten, named[1]), named[2] or "default")
+    return any(tag in getattr(func, "tags", ()) for tag in _DATA_TAGS) or any(m in message for m in _DATA_MESSAGES)
+
+
 def _compare(func: Any, run: Runner, arguments: tuple, real: Any) -> tuple[str | None, tuple[str, str] | None]:
     """The reason why there is nothing to compare, or else the first difference."""
     try:
@@ -151,7 +161,7 @@ def _compare(func: Any, run: Runner, arguments: tuple, real: Any) -> tuple[str |
         return f"no ref: {refusal}", None
     except Exception as error:
         message = str(error).strip().partition("\n")[0]
-        if any(tag in getattr(func, "tags", ()) for tag in _DATA_TAGS) or any(m in str(error) for m in _DATA_MESSAGES):
+        if _depends_on_data(func, str(error)):
             return "it depends on data", None
         return None, ("exception", f"it succeeds, but raises {type(error).__name__} ({message})")
     with without_function_modes():

@@ -8,7 +8,8 @@ import torch
 
 import prims
 from prims.layout import contiguous_strides, is_nested, span
-from refs.core.mutation import to_device
+from refs.core.destinations import check_out
+from refs.core.mutation import store_out, to_device
 from refs.core.promotion import to_dtype
 from refs.core.registry import implements, ref
 from refs.core.shapes import broadcast, canonical_dim, format_strides
@@ -40,12 +41,10 @@ alias_copy = _copying(views.alias)
 as_strided_copy = _copying(views.as_strided)
 diagonal_copy = _copying(views.diagonal)
 expand_copy = _copying(views.expand)
-narrow_copy = _copying(views.narrow)
 permute_copy = _copying(views.permute)
 squeeze_copy = _copying(views.squeeze)
 t_copy = _copying(views.t)
 transpose_copy = _copying(views.transpose)
-unbind_copy = _copying(splitting.unbind)
 unfold_copy = _copying(views.unfold)
 unsqueeze_copy = _copying(views.unsqueeze)
 
@@ -57,6 +56,25 @@ implements("slice_copy")(_copy_of(views.slice_dim))
 implements("split_copy", "split_with_sizes_copy")(_copy_of(splitting.split))
 implements("view_as_complex_copy")(_copy_of(views.view_as_complex))
 implements("view_as_real_copy")(_copy_of(views.view_as_real))
+
+
+@ref("narrow_copy", out=True)
+def narrow_copy(input: Value, dim: int, start: int | Value, length: int) -> Value:
+    """As `narrow`, but returns a contiguous copy."""
+    if input.device.type == "cpu" and dim >= input.ndim > 0:  # the CPU has a kernel of its own, and its own check
+        raise RuntimeError(f"narrow_copy(): dim {dim} is out of range for shape {list(input.shape)}")
+    return contiguous_copy(views.narrow(input, dim, start, length))
+
+
+@ref("unbind_copy.int", "unbind_copy.int_out")
+def unbind_copy(input: Value, dim: int = 0, *, out: Sequence[Value] | None = None) -> tuple[Value, ...] | None:
+    """As `unbind`, but returns contiguous copies. Given `out`, it returns nothing."""
+    copies = tuple(map(contiguous_copy, splitting.unbind(input, dim)))
+    if out is None:
+        return copies
+    check_out("unbind_copy", out, copies, (input,), {})
+    store_out(tuple(out), copies)
+    return None
 
 
 @ref("view_copy", out=True)

@@ -10,6 +10,7 @@ from refs.core.promotion import to_dtype
 from refs.core.registry import implements, ref
 from refs.core.shapes import canonical_dim, suggested_format, with_format
 from refs.core.value import Value
+from refs.movement.copies import pad_dim
 from refs.movement.reshaping import at_least
 from refs.movement.views import reshape, unsqueeze
 
@@ -111,3 +112,18 @@ def block_diag(*tensors: Value) -> Value:
 @implements("block_diag")
 def _block_diag(tensors: Sequence[Value]) -> Value:
     return block_diag(*tensors)
+
+
+@implements("_chunk_cat")
+def _chunk_cat(tensors: Sequence[Value], dim: int, num_chunks: int) -> Value:
+    """Each tensor is padded to `num_chunks` equal chunks along `dim`. Row `i` is then chunk `i` of each, flattened."""
+    if num_chunks < 1 or not tensors or any(0 in a.shape or a.dtype is not tensors[0].dtype for a in tensors):
+        raise RuntimeError(f"_chunk_cat expects chunks of non-empty tensors of one dtype: {num_chunks} of {tensors}")
+    if len({a.ndim for a in tensors}) == 1:
+        dim = canonical_dim(dim, tensors[0].ndim)
+    leading, rows = tensors[0].shape[:dim], []
+    for a in tensors:
+        if not 0 <= dim < a.ndim or a.shape[:dim] != leading:
+            raise RuntimeError(f"_chunk_cat expects a dim {dim}, and the same sizes before it, in all of {tensors}")
+        rows.append(reshape(pad_dim(a, dim, 0, -a.shape[dim] % num_chunks), *leading, num_chunks, -1))
+    return with_format(cat(rows, dim + 1))

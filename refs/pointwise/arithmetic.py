@@ -278,6 +278,12 @@ def lerp(input: Value, end: Value, weight: Operand) -> Value:
     return _interpolate(input, end, weight)
 
 
+@implements("prims::fma")  # torch.compile spells `addcmul_` with it
+@elementwise("a", "b", "c")
+def _fma(a: Operand, b: Operand, c: Operand) -> Value:
+    return multiply_add(a, b, c)
+
+
 @implements("_add_relu")
 def _add_relu(input: Value, other: Operand, alpha: Operand = 1) -> Value:
     return add(input, other, alpha).clamp_min(0)

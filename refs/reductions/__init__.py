@@ -1,5 +1,6 @@
 """Reductions, scans and normalisations."""
 
+from refs.reductions import segments  # noqa: F401  (imported for the operator that it registers)
 from refs.reductions.batch_normalization import native_batch_norm
 from refs.reductions.exponentials import log_softmax, logsumexp, softmax
 from refs.reductions.extrema import all, allclose, amax, amin, aminmax, any, argmax, argmin, equal, max, min

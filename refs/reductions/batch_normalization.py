@@ -1,6 +1,7 @@
 """Batch norm. It reduces every dim but 1, and all of ATen's spellings of it are this one forward and backward."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -97,6 +98,11 @@ def _nothing(like: Value, dtype: torch.dtype = torch.uint8) -> Value:
 @implements("_native_batch_norm_legit.no_stats")
 def _without_statistics(input: Value, weight: Maybe, bias: Maybe, training: bool, momentum: float, eps: float) -> tuple:
     return native_batch_norm(input, weight, bias, None, None, training, momentum, eps)
+
+
+@implements("_native_batch_norm_legit.out")
+def _into(*args: Any, out: Value, save_mean: Value, save_invstd: Value) -> Any:
+    return native_batch_norm(*args, out=(out, save_mean, save_invstd))
 
 
 @implements("_native_batch_norm_legit_no_training")

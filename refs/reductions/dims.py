@@ -12,7 +12,6 @@ import prims
 from prims.elementwise import category
 from prims.layout import Shape, contiguous_strides, view_strides
 from prims.prim import Prim
-from refs.core.eager import Concrete
 from refs.core.mutation import store_out
 from refs.core.promotion import demote, to_dtype
 from refs.core.shapes import canonical_dims, with_strides
@@ -110,14 +109,6 @@ def require(a: Value, holds: Value, message: str) -> Value:
         raise RuntimeError(message) from None
 
 
-def is_differentiated(a: Value) -> bool:
-    """Whether autograd is recording the prims themselves, as it does when a ref is called on tensors."""
-    return isinstance(a, Concrete) and a.tensor.requires_grad and torch.is_grad_enabled()
-
-
 def root(a: Value, order: float = 2) -> Value:
-    """`a ** (1 / order)`. As for eager's norms, the gradient at zero is zero."""
-    if is_differentiated(a) and order > 0:
-        zero = prims.eq(a, 0)
-        return prims.where(zero, 0, prims.where(zero, 1, a) ** (1 / order))
+    """`a ** (1 / order)`."""
     return prims.sqrt(a) if order == 2 else a ** (1 / order)

@@ -47,14 +47,14 @@ def _normalize(input: Value, dim: int, dtype: torch.dtype, log: bool = False, sa
     return contiguous(demote(result, dtype))
 
 
-@ref(out=True)
+@ref("softmax", out=True)
 def softmax(input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     """`exp(input)`, scaled to sum to 1 along `dim`. The input is first cast to `dtype`."""
     dtype = dtype or input.dtype
     return _normalize(to_dtype(input, dtype), dim, dtype)
 
 
-@ref(out=True)
+@ref("log_softmax", out=True)
 def log_softmax(input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     """The logarithm of `softmax`, without its underflow."""
     dtype = dtype or input.dtype

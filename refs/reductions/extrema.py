@@ -10,7 +10,7 @@ from prims.prim import Prim
 from refs.core.promotion import to_dtype
 from refs.core.registry import implements, ref
 from refs.core.value import Value, context
-from refs.reductions.dims import Dims, extent, filled, finish, is_differentiated, reduce, reduced_dims, reshaped
+from refs.reductions.dims import Dims, extent, filled, finish, reduce, reduced_dims
 
 
 def _dims(name: str, input: Value, dim: Dims, whole: type[Exception] = RuntimeError) -> Shape:
@@ -40,9 +40,6 @@ def _position(prim: Prim, input: Value, dim: int | None, keepdim: bool) -> Value
 def _with_position(extreme: Prim, position: Prim, input: Value, dim: int, keepdim: bool) -> tuple[Value, Value]:
     ordered = to_dtype(input, torch.uint8) if input.dtype is torch.bool else input
     indices = _position(position, ordered, dim, keepdim)
-    if is_differentiated(input) and input.ndim:  # of equal extremes, only the first gets the gradient
-        picked = input.gather(dim, indices if keepdim else indices.unsqueeze(dim))
-        return reshaped(picked, indices.shape), indices
     return _extreme(extreme, input, dim, keepdim), indices
 
 

@@ -6,6 +6,7 @@ from refs.pointwise import (
     erf, erfc, erfinv, exp2, expm1, log1p, round, sinc, xlogy, lgamma as gammaln, sigmoid as expit,
 )
 from refs.reductions import log_softmax, logsumexp, softmax
+from refs.special import tapers  # noqa: F401  (imported for the operators that it registers)
 from refs.special.bessel import (
     airy_ai, bessel_j0, bessel_j1, bessel_y0, bessel_y1, i0, i0e, i1, i1e, modified_bessel_i0, modified_bessel_i1,
     modified_bessel_k0, modified_bessel_k1, scaled_modified_bessel_k0, scaled_modified_bessel_k1, spherical_bessel_j0,

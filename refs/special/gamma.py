@@ -143,11 +143,12 @@ def _stirling_correction(x: Value) -> Value:
 
 def _log_beta(large: Value, small: Value) -> Value:
     """Where `large` is, `lgamma(large) - lgamma(total)` would cancel, so Stirling's series gives that difference."""
-    total = large + small
-    series = small * (1 - total.log()) - (large - 0.5) * (small / large).log1p()
-    series = series + (_stirling_correction(large) - _stirling_correction(total))
-    difference = prims.where((large >= _SHIFT) & (total >= _SHIFT), series, large.lgamma() - total.lgamma())
-    return small.lgamma() + difference
+    far = (large >= _SHIFT) & (large + small >= _SHIFT)
+    # This ref has no derivative but that of its prims, and a NaN in the branch that is not taken would reach it.
+    a, b = prims.where(far, large, _SHIFT), prims.where(far, small, 1)
+    series = b * (1 - (a + b).log()) - (a - 0.5) * (b / a).log1p()
+    series = series + (_stirling_correction(a) - _stirling_correction(a + b))
+    return small.lgamma() + prims.where(far, series, large.lgamma() - (large + small).lgamma())
 
 
 @ref(out=True, method=False)
@@ -170,7 +171,8 @@ def beta(input: Value, other: Value) -> Value:
     x = prims.where(cancels, 1 - small - large, small)
     size = _log_beta(prims.maximum(x, large), prims.minimum(x, large)).exp()
     flips = prims.where(cancels, _is_odd(large), is_negative(a) ^ is_negative(b) ^ is_negative(a + b))
-    size = prims.where((large == math.inf) & (small < math.inf), (math.inf * -small).exp(), size)
+    limit = prims.where(small > 0, 0, constant(math.inf, small))
+    size = prims.where((large == math.inf) & (small < math.inf), limit, size)
     infinite = ~cancels & (is_pole(a) | is_pole(b))
     flips = prims.where(infinite, is_pole(a) & is_pole(b) & _is_odd(b), flips)
     size = prims.where(infinite, math.inf, size)

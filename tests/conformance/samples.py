@@ -15,7 +15,8 @@ from tests.conformance.expectations import DTYPES
 # Importing the database forbids setting torch.backends flags, for every other test in the process.
 torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
-OPS = {op.full_name: op for op in op_db}
+# The jiterator's entries compile CUDA source that they bring along, and are no operators.
+OPS = {op.full_name: op for op in op_db if not op.name.startswith("jiterator_")}
 _SPECIAL = (float("nan"), float("inf"), -float("inf"), -0.0, 0.0, 1.0, -2.5)
 # Elsewhere eager may hang, or assert on the device, when given NaN.
 _ALSO_EXTREMAL = {
@@ -109,7 +110,7 @@ def destinations(op, runs):
     """For each of eager's runs, functions and calls that write its result: in place, and to full and empty `out=`."""
     for run in runs:
         call, results = run.call, run.results
-        if op.inplace_variant is not None:
+        if op.inplace_variant is not None and [t.shape for t in results] == [t.shape for t in call.tensors()[:1]]:
             yield op.inplace_variant, call
         if op.supports_out and results and all(isinstance(t, torch.Tensor) and is_dense(t) for t in results):
             for outs in ([torch.ones_like(t) for t in results], [t.new_empty(0) for t in results]):

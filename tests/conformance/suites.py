@@ -10,8 +10,8 @@ import torch
 import nvprims
 import refs
 from executors.program import Unsupported
-from refs.meta import MetaCrossRefDispatchMode, MetaCrossRefFunctionMode
 from refs.core.value import NoRef
+from refs.meta import MetaCrossRefDispatchMode, MetaCrossRefFunctionMode
 from tests.conformance.agreement import Run, disagreement
 from tests.conformance.by_name import by_name, has_ref
 from tests.conformance.expectations import DTYPES, WRONG, Failure
@@ -26,6 +26,8 @@ from tests.conformance.samples import (
 )
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# Eager promises no strides for an `out=` that it resizes, and for these they vary with the library behind it.
+_RESIZE_THEIR_OWN_WAY = ("fft.", "linalg.", "cholesky")
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ def _kernels(op, device, dtype, limit):
 def _destinations(op, device, dtype, limit, route=_under_refs):
     for function, call in destinations(op, list(_accepted(op.op, samples(op, device, dtype, limit)))):
         for eager in _accepted(function, [call]):
-            yield _outcome(route(function), eager, values=op.name not in _UNINITIALISED)
+            resized = any(not tensor.numel() for tensor in tensors_in(call.kwargs.get("out")))
+            free = resized and op.name.startswith(_RESIZE_THEIR_OWN_WAY)
+            yield _outcome(route(function), eager, values=op.name not in _UNINITIALISED, layouts=not free)
 
 
 def _direct(op, device, dtype, limit):

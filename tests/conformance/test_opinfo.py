@@ -1,5 +1,6 @@
 """One test for each suite, op and dtype. By default a seeded slice of them runs; see docs/testing.md."""
 
+import os
 import random
 import re
 from pathlib import Path
@@ -40,10 +41,22 @@ def pytest_generate_tests(metafunc):
     )
 
 
+def exit_if_the_device_is_lost():
+    """After an assertion on the GPU every later call fails. xdist reports this test, and starts another worker."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        os._exit(1)
+
+
 @pytest.fixture
 def conforms(request, judge, op, dtype):
     def conforms(suite):
-        outcomes = SUITES[suite].outcomes(OPS[op], DEVICE, dtype, request.config.getoption("samples"))
+        try:
+            outcomes = SUITES[suite].outcomes(OPS[op], DEVICE, dtype, request.config.getoption("samples"))
+        finally:
+            if DEVICE == "cuda" and hasattr(request.config, "workerinput"):
+                exit_if_the_device_is_lost()
         judge(suite, op, DEVICE, dtype, outcomes)
 
     return conforms

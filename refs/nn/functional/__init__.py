@@ -28,7 +28,7 @@ from refs.nn.functional.losses_regression import (
 from refs.nn.functional.normalization import (
     batch_norm, group_norm, instance_norm, layer_norm, log_softmax, normalize, rms_norm, softmax, softmin,
 )
-from refs.nn.functional import embedding_bags  # noqa: F401  (imported for the operators that it registers)
+from refs.nn.functional import embedding_bags, recurrent  # noqa: F401  (they register operators)
 from refs.nn.functional.embedding import embedding, one_hot
 from refs.nn.functional.interpolation import interpolate
 from refs.nn.functional.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d

@@ -71,7 +71,7 @@ def _gelu_gate(input: Value, approximate: str) -> Value:
     return prims.fma(prims.erf(prims.mul(input, math.sqrt(0.5))), 0.5, 0.5)
 
 
-@ref("gelu", method=False)
+@ref("gelu", out=True, method=False)
 @_activation
 def gelu(input: Value, approximate: str = "none") -> Value:
     """The input times the normal distribution function, or its "tanh" approximation."""
@@ -121,7 +121,7 @@ def _tanh_backward(grad: Value, output: Value) -> Value:
     return prims.mul(grad, prims.fma(prims.neg(output), output, 1))
 
 
-@ref("softplus", method=False)
+@ref("softplus", out=True, method=False)
 @_activation
 def softplus(input: Value, beta: float = 1, threshold: float = 20) -> Value:
     """`log1p(exp(beta * input)) / beta`, or the input itself where `beta * input` is above the threshold."""
@@ -160,7 +160,7 @@ def _mish_backward(grad: Value, input: Value) -> Value:
     return grad * (gate + input * prims.sigmoid(input) * (1 - gate * gate))
 
 
-@ref(method=False)
+@ref(out=True, method=False)
 @_activation
 def logsigmoid(input: Value) -> Value:
     """`log(sigmoid(input))`, without underflow."""

@@ -9,9 +9,8 @@ from refs.core.mutation import assign
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import with_format
-from refs.core.value import NoRef, Value, context
+from refs.core.value import Value, context
 from refs.movement.coordinates import coordinate, scatter_sum, wrapped
-from refs.movement.copies import contiguous_copy
 from refs.movement.gathering import bounds_as_runtime_error, long_index
 from refs.movement.scattering import combined
 from refs.movement.views import reshape
@@ -82,16 +81,8 @@ def embedding(
     """The rows of `weight` that `input` names. With `max_norm`, longer rows are first shortened in place."""
     if padding_idx is not None and not -weight.shape[0] <= padding_idx < weight.shape[0]:
         raise AssertionError("Padding_idx must be within num_embeddings")
-    if scale_grad_by_freq or sparse:
-        raise NoRef("these settings change only the gradient, which a directly called ref leaves to autograd")
     renormalise(weight, input, max_norm, norm_type)
-    rows = _embedding(weight, input)
-    if padding_idx is None:
-        return rows
-    with torch.no_grad():
-        frozen = contiguous_copy(rows)
-    padding = prims.eq(to_dtype(input, torch.int64), padding_idx % weight.shape[0])
-    return with_format(prims.where(across_rows(padding, weight.shape[1]), frozen, rows))
+    return _embedding(weight, input)
 
 
 @ref("one_hot.default", method=False)

@@ -22,7 +22,7 @@ from refs.reductions.exponentials import safe_softmax
 Sizes: TypeAlias = int | Sequence[int]
 
 
-@ref(method=False)
+@ref("linear", out=True, method=False)
 def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
     """`input @ weight.T + bias`."""
     if bias is not None and bias.ndim == 1 and weight.ndim == 2 and input.ndim and (rows := folded(input)) is not None:

@@ -296,7 +296,7 @@ def avg_pool1d(
     return _avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-@ref(method=False)
+@ref(out=True, method=False)
 def avg_pool2d(
     input: Value,
     kernel_size: Ints,
@@ -310,7 +310,7 @@ def avg_pool2d(
     return _avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
-@ref(method=False)
+@ref(out=True, method=False)
 def avg_pool3d(
     input: Value,
     kernel_size: Ints,

@@ -42,6 +42,12 @@ def _output_shape(a: Value, rank: int, size: Size) -> Shape:
     return (*a.shape[:-rank], *sizes)
 
 
+def _check_rank(a: Value, rank: int, size: Size) -> None:
+    """The check that `torch.nn.functional` makes before the operator's own."""
+    if isinstance(size, Sequence) and a.ndim <= len(size):
+        raise ValueError(f"Input dimension should be at least {len(size) + 1}, to pool {rank} dims to {list(size)}")
+
+
 def _even_windows(a: Value, shape: Shape, rank: int) -> list[Window] | None:
     sizes = [(dim, a.shape[dim], shape[dim]) for dim in range(a.ndim - rank, a.ndim)]
     if any(length % number for _, length, number in sizes):
@@ -201,12 +207,14 @@ def adaptive_max_pool1d(input: Value, output_size: Size, return_indices: bool = 
 @ref(method=False)
 def adaptive_avg_pool2d(input: Value, output_size: Size) -> Value:
     """The means of so many windows, which cover the last two dims as evenly as they can."""
+    _check_rank(input, 2, output_size)
     return _adaptive_avg_pool(2, input, output_size)
 
 
 @ref(method=False)
 def adaptive_max_pool2d(input: Value, output_size: Size, return_indices: bool = False) -> Any:
     """The maxima of the windows of `adaptive_avg_pool2d`, and on request their row-major positions."""
+    _check_rank(input, 2, output_size)
     results = _adaptive_max_pool(2, input, output_size)
     return results if return_indices else results[0]
 
@@ -214,11 +222,13 @@ def adaptive_max_pool2d(input: Value, output_size: Size, return_indices: bool = 
 @ref(method=False)
 def adaptive_avg_pool3d(input: Value, output_size: Size) -> Value:
     """The means of so many windows, which cover the last three dims as evenly as they can."""
+    _check_rank(input, 3, output_size)
     return _adaptive_avg_pool(3, input, output_size)
 
 
 @ref(method=False)
 def adaptive_max_pool3d(input: Value, output_size: Size, return_indices: bool = False) -> Any:
     """The maxima of the windows of `adaptive_avg_pool3d`, and on request their row-major positions."""
+    _check_rank(input, 3, output_size)
     results = _adaptive_max_pool(3, input, output_size)
     return results if return_indices else results[0]

@@ -188,7 +188,7 @@ def _hardswish_backward(grad: Value, input: Value) -> Value:
     return prims.where(input <= -3, 0, prims.where(input < 3, grad * (input / 3 + 0.5), grad))
 
 
-@ref("hardshrink", method=False)
+@ref("hardshrink", out=True, method=False)
 @elementwise("input", promotion=Promotion.EXACT)
 def hardshrink(input: Value, lambd: float = 0.5) -> Value:
     """Zero where the magnitude is at most `lambd`, else the input."""
@@ -196,7 +196,7 @@ def hardshrink(input: Value, lambd: float = 0.5) -> Value:
     return prims.where(prims.le(prims.abs(input), lambd), 0, input)
 
 
-@ref("softshrink", method=False)
+@ref("softshrink", out=True, method=False)
 @_activation
 def softshrink(input: Value, lambd: float = 0.5) -> Value:
     """The input, moved towards zero by at most `lambd`."""
