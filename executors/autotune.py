@@ -64,7 +64,7 @@ def time_jobs(jobs: list[Job], target: Target) -> list[float]:
 
 def _can_run_on_scratch(problem: Problem) -> bool:
     """Made-up indices could be out of range, and a view of an input may reach beyond it."""
-    accesses = [access for stage in problem.stages for access in stage.reads]
+    accesses = [access for stage in problem.stages for access in stage.reads if access.elements]
     accesses += [stage.write for stage in problem.stages if stage.kind == "update"]
     return problem.prims.isdisjoint({"gather", "scatter"}) and all(
         not a.index.is_affine or (a.index.low >= 0 and a.index.high < span(a.buffer.shape, a.buffer.spec.strides))

@@ -6,6 +6,7 @@ once. So rows stay on chip for as long as they fit, first in registers, then in 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import log2
 
 from executors.runtime.target import Properties
 from executors.scheduling.problem import Problem
@@ -71,9 +72,23 @@ def _best_lanes(vectors: int, most: int) -> int:
     return lanes
 
 
+def _fit(vectors: int, steps: int, least: int, most: int) -> tuple[int, int]:
+    """Lanes and steps that cover a row with few idle, in about so many steps. Lanes are part of a warp, or warps."""
+
+    def cost(lanes: int) -> float:
+        taken = ceil_div(vectors, lanes)
+        return lanes * taken / vectors + 0.3 * abs(log2(taken / steps)) + 0.04 * (lanes != ceil_power(lanes))
+
+    options = [n for n in (1, 2, 4, 8, 16, *range(32, most + 1, 32)) if n >= min(least, floor_power(vectors))]
+    lanes = min((n for n in options if ceil_div(vectors, n) <= steps + steps // 2 or n == options[-1]), key=cost)
+    return lanes, ceil_div(vectors, lanes)
+
+
 def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     if not problem.spaces.rows:
         base = _vectorised(problem, True)
+        if problem.operations > 48 and problem.width < tuning.threads * 64:  # more threads, and less code to compile
+            base = Schedule()
         vectors = problem.width // base.vector
         steps = _clamp(floor_power(tuning.flight_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
         steps = min(steps, floor_power(_UNROLLED_OPERATIONS // (problem.operations * base.vector)))
@@ -117,9 +132,10 @@ def _columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
 def _rows_and_columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Resident blocks stride over the rows, prefetching some, and keep the column sums in registers."""
     vectors = problem.width // problem.vector
-    lanes = min(ceil_power(ceil_div(problem.width, tuning.column_elements)), ceil_power(vectors), 512)
-    steps, height = ceil_div(vectors, lanes), max(1, 256 // lanes)
-    resident = max(1, 512 // (lanes * height))
+    lanes, steps = _fit(vectors, max(1, tuning.column_elements // (problem.vector * problem.unrolled)), 4, 512)
+    height = max(1, 256 // lanes)
+    registers = 56 + steps * problem.vector * (problem.columns + 2 * problem.unrolled)
+    resident = _clamp(device.registers_per_multiprocessor // (lanes * height * max(registers, 128)), 1, 4)
     row_bytes = max(problem.read_bytes, 1) * problem.vector * steps * lanes * height
     room = min(device.shared_per_multiprocessor // resident, device.shared_per_block) - _SCRATCH
     depth = min(tuning.ring_depth, room // row_bytes)
@@ -159,7 +175,7 @@ def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     per_vector = max(problem.read_bytes, 2) * base.vector
     if problem.width <= tuning.register_row * (2 if "uniform" in problem.prims or base.vector == 1 else 1):
         steps = _clamp(min(tuning.row_elements // base.vector, 4 * tuning.row_elements // per_vector), 1, 16)
-        lanes = min(max(ceil_power(ceil_div(vectors, steps)), min(8, floor_power(vectors))), 1024)
+        lanes, _ = _fit(vectors, steps, 8, 1024)
         if rows < 2 * device.multiprocessors:  # too few to fill the device, so each is spread as wide as it goes
             lanes = max(lanes, min(ceil_power(vectors), 256))
         schedule = replace(base, lanes=lanes, steps=ceil_div(vectors, lanes), height=max(1, tuning.threads // lanes))

@@ -27,6 +27,7 @@ class Problem:
     read_bytes: int  # for each point, from tensors as large as the domain
     small_bytes: int  # for each point, from smaller tensors that vary along the row
     operations: int
+    unrolled: int  # points of the unrolled axes, which one thread computes together
     reductions: int
     rereads: bool  # whether the row is needed again after a reduction
     columns: int  # float32 words of column accumulators for each point
@@ -98,6 +99,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         read_bytes=sum(read.buffer.dtype.itemsize for read in large),
         small_bytes=sum(read.buffer.dtype.itemsize for read in along if read not in large),
         operations=operations,
+        unrolled=unrolled,
         reductions=sum(stage.kind == "reduce" for stage in stages),
         rereads=any(read.buffer in small_results for stage in full for read in stage.reads),
         columns=sum(

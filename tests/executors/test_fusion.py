@@ -209,3 +209,42 @@ def test_autotuning_leaves_tensors_and_random_state_alone():
     nvprims.jit(lambda x: x.add_(x.sum(1, keepdim=True)), autotune=4)(x)
     assert (x == 1001).all()
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_an_index_is_not_overwritten_in_the_kernel_that_checks_it(run):
+    def step(table, position):
+        found = table[position]
+        position.add_(1)
+        return found
+
+    run(step, torch.randn(7), torch.full((5,), 6))
+
+
+def test_positions_in_a_view_that_is_never_stored_do_not_overflow(run):
+    def fn(x):
+        return x[:, None].expand(6, 1_000_000_007).reshape(-1)[3::999_999_937] + 1
+
+    x = torch.arange(6.0)
+    assert nvprims.jit(fn, executor="emulator", strict=True)(x).tolist() == [1, 1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("length", [100, 100_000])
+def test_a_mean_beside_a_variance_keeps_its_infinity(run, length):
+    x = torch.randn(2, length)
+    x[0, 3] = math.inf
+    run(lambda x: (x.mean(-1), x.var(-1)), x)
+
+
+@pytest.mark.parametrize("width", [333, 768, 20_000])
+def test_a_constant_row_normalises_to_zero(width, device, executor):
+    x = torch.full((3, width), 1000.1, device=device)
+    assert not nvprims.jit(F.layer_norm, executor=executor, strict=True)(x, (width,)).any()
+
+
+def test_a_shared_sum_whose_users_meet_in_one_kernel_is_not_stored(device, executor):
+    def gates(a, b, bias, state):
+        first, second = (a + b + bias).chunk(2, 1)
+        return first.sigmoid() * state + second.tanh()
+
+    args = [torch.randn(n, device=device, requires_grad=True) for n in ((512, 256), (512, 256), 256, (512, 128))]
+    assert len(nvprims.explain(gates, *args, executor=executor).kernels) == 3

@@ -56,6 +56,11 @@ CASES = {
     "rows_and_columns": (layer_norm, [(1200, 1024), (1024,), (1024,)], F32, True, 3, lambda s: s.depth > 1),
     "segments": (group_norm, [(4, 16, 48, 48), (16,), (16,)], F32, True, 3, lambda s: s.hold == "shared"),
     "hoisted": (channels_last_norm, [(4, 20, 20, 64), (64,), (64,)], F32, False, 3, lambda s: s.unroll > 1),
+    "three_warps": (layer_norm, [(300, 3072), (3072,), (3072,)], BF16, True, 3, lambda s: s.lanes % 96 == 0),
+    "windows": (lambda x, c: x[:, 1::2] * c.repeat_interleave(2, -1), [(9, 256), (9, 64)], BF16, False, 1, lambda s: s.vector == 8),
+    "scan": (lambda x: x.sin().cumsum(-1), [(5, 9000)], F32, False, 1, lambda s: s.hold == "stream" and s.lanes > 32),
+    "scan_across": (lambda x: x.logcumsumexp(0), [(20, 300)], F32, False, 1, lambda s: s.lanes == 1),
+    "scan_in_pieces": (lambda x: x.abs().cumsum(0), [(70001,)], F32, False, 3, lambda s: s.hold == "registers"),
     "scatter": (lambda x: x.index_add(0, torch.arange(7, device=x.device) % 3, x), [(7, 64)], F32, False, 2, lambda s: True),
 }  # fmt: skip
 
