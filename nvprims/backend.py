@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from executors.names import parse_options
 from nvprims.backend_graph import Captured
-from nvprims.jitted import Jitted, options_of
+from nvprims.jitted import Jitted
 
 _SETTINGS: dict[str, Any] = {"executor": "nvprims", "strict": False, "numerics": "default", "autotune": None}
 
@@ -22,7 +23,7 @@ def nvprims_backend(graph: GraphModule, example_inputs: Any, **kwargs: Any) -> C
     if str(kwargs.get("mode")).startswith("max-autotune"):
         given.setdefault("autotune", True)
     captured = Captured(graph)
-    jitted, attributes = Jitted(captured, options_of(**_SETTINGS | given), from_dynamo=True), captured.attributes
+    jitted, attributes = Jitted(captured, parse_options(**_SETTINGS | given), from_dynamo=True), captured.attributes
 
     def run(*args: Any) -> Any:
         return jitted(*args, *attributes)

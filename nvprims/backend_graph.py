@@ -20,6 +20,7 @@ from nvprims import torch_hooks
 from nvprims.jit_trace import current_recorder
 from refs.tracing.proxy import Proxy
 from refs.tracing.recorder import Recorder
+from refs.tracing.scaling import is_scaling
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
@@ -126,10 +127,26 @@ class Captured:
             scales = all(type(a) is Proxy and a.ndim and a.is_floating_point() for a in others)
             if scales and (target in _ARITHMETIC or type(args[0]) is Proxy):
                 return function(*proxies)
+        given = [a for a in (*args, *kwargs.values()) if isinstance(a, _Float)]
+        may_scale = target in _SCALING or is_scaling(getattr(target, "__name__", str(target)))
+        if len(given) == 1 and may_scale and not torch.is_grad_enabled():
+            return _scale(function, args, kwargs, given[0], recorder)
         args, kwargs = map_aggregate((args, kwargs), lambda leaf: _read(leaf, recorder))
         if node.op == "output":
             return tuple(args[0]) if isinstance(args[0], list) else args[0]
         return function(*args, **kwargs)
+
+
+def _scale(function: Callable[..., Any], args: Any, kwargs: Any, factor: _Float, recorder: Recorder) -> Any:
+    """Torch wants a number for `alpha` and the like, so the recorder puts the input in its place afterwards."""
+    args, kwargs = map_aggregate((args, kwargs), lambda leaf: factor.value if leaf is factor else _read(leaf, recorder))
+    recorder.variable = factor.value, factor.proxy.value
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if recorder.variable is not None:
+            _read(factor, recorder)
+        recorder.variable = None
 
 
 def _weak(value: float, proxy: Any, sources: frozenset) -> _Float:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from executors.program import Options
 
@@ -21,6 +22,8 @@ class JittedModule:
 
     @property
     def forward(self) -> Callable[..., Any]:
+        if is_dynamo_compiling() and self._in_front is None and "forward" not in self.__dict__:
+            return super().forward  # type: ignore[misc]
         jitted = getattr(self, "_forward", None)  # a replica, made by copying `__dict__`, has none
         if jitted is None:
             return super().forward  # type: ignore[misc]

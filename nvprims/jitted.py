@@ -29,9 +29,6 @@ _ATTEMPTS = 3  # in a row, to trace a function that changes Python state: it may
 _tracing = threading.RLock()
 
 
-options_of = parse_options
-
-
 def _signature(value: Any) -> Any:
     """Sorts calls into buckets, so that few guards need be tried. It decides nothing."""
     if type(value) in (tuple, list):
@@ -152,7 +149,9 @@ class Jitted:
         return self.__wrapped__.__code__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_dynamo_compiling() else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
         found: Any = sys.modules.get(self.__module__)

@@ -15,6 +15,14 @@ def pytest_configure(config):
     if not os.environ.get("NVPRIMS_CACHE_DIR"):
         folder = os.environ["NVPRIMS_CACHE_DIR"] = tempfile.mkdtemp(prefix="nvprims-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if hasattr(config, "workerinput"):  # the workers already fill the cores
+        torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Each worker holds a copy of torch, and on a GPU a CUDA context."""
+    return min(len(os.sched_getaffinity(0)), 16)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from executors.program import Fallback
 from nvprims.deferred.torch_hooks import quickest_call
 from prims.library import LIBRARY_PRIMS
 from refs.core.torch_hooks import OpOverload, is_composite
+from refs.tracing.scaling import takes_float_inputs
 
 
 class Role(Enum):
@@ -25,9 +26,6 @@ _METADATA = {
     "transpose_", "squeeze_", "unsqueeze_", "as_strided_", "_assert_tensor_metadata",
 }  # fmt: skip
 _READS = frozenset(["_local_scalar_dense", "equal", "record_stream", "set_", "resize_", "resize_as_", "_pin_memory"])
-
-# Optimizers pass these a new learning rate or bias correction at every step.
-_SCALED = frozenset(["add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"])
 
 
 class Operator:
@@ -52,7 +50,7 @@ class Operator:
         # Who runs these must not depend on what happens to be queued. A checkpoint has to draw the same numbers
         # twice, and cuDNN's backward needs the workspace that its own forward made.
         self.joins = torch.Tag.nondeterministic_seeded not in op.tags and not name.startswith("cudnn_")
-        self.scaled = aten and name.removeprefix("_foreach_").removesuffix("_") in _SCALED
+        self.scaled = takes_float_inputs(op)
         self.unversioned = name.startswith("_foreach_") and name.endswith("_")  # their kernels bump the versions
         library = self.role is Role.LIBRARY
         self.left = Fallback(str(op), "a library call" if library else "it has no ref", library=library)

@@ -38,7 +38,8 @@ def _is_causal(recorder: "Recorder", node: Node) -> bool | None:
 def attention(recorder: "Recorder", args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """`scaled_dot_product_attention` on proxies. The result has the strides that it would have had with the mask."""
     function, named = torch.nn.functional.scaled_dot_product_attention, dict(zip(_NAMES, args)) | kwargs
-    query, key, value, mask = tensors = [named.get(name) for name in _NAMES[:4]]
+    tensors: list[Any] = [named.get(name) for name in _NAMES[:4]]
+    query, key, _, mask = tensors
     if len(args) + len(kwargs) > len(named) or not all(isinstance(t, torch.Tensor) and t.ndim == 4 for t in tensors):
         return function(*args, **kwargs)
     scores = (*query.shape[:3], key.shape[2])
@@ -51,7 +52,8 @@ def attention(recorder: "Recorder", args: tuple, kwargs: dict[str, Any]) -> torc
     causal = recorder.masks[node]
     if causal is None or (causal and not (mask.shape[2:] == scores[2:] and scores[2] == scores[3])):
         return function(*args, **kwargs)
-    result = function(**named | {"attn_mask": None, "is_causal": causal})
+    unmasked: dict[str, Any] = named | {"attn_mask": None, "is_causal": causal}
+    result = function(**unmasked)
     specs = [t.value.spec._replace(dtype=result.dtype if t.is_floating_point() else t.dtype) for t in tensors]
     (usual,) = infer(call, _OPERATOR, tuple(specs), tuple(i for i in named.items() if i[0] not in _NAMES[:4]))
     if same_strides(result.shape, result.stride(), usual.strides):

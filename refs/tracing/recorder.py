@@ -34,6 +34,7 @@ from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
 from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
+from refs.tracing.scaling import takes_float_inputs
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
@@ -93,6 +94,7 @@ class Recorder(Tracer):
         self.sees_leaves = False  # whether the code could tell which inputs are leaves of autograd's graph
         self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
         self.read: set[Node] = set()
+        self.variable: tuple[float, Traced] | None = None  # a float that the next call should take as this input
         self.draws: dict[tuple, Node] = {}  # the nodes that use the random generator
         self._reals: dict[int, torch.Tensor] = {}  # by the id of the proxy
         self._detached: set[Traced] = set()
@@ -206,6 +208,8 @@ class Recorder(Tracer):
 
         values = convert_leaves(args, Tensor, unwrap)
         keywords = convert_leaves(kwargs, Tensor, unwrap) if kwargs else kwargs
+        if self.variable and takes_float_inputs(op) and all(a.is_floating_point() for a in operands):
+            values, keywords = self._with_variable(values, keywords)
         if (device := keywords.get("device")) is not None and device.type == "cuda" and device.index is None:
             keywords["device"] = torch.device("cuda", torch.cuda.current_device())
         if not self.in_backward and not self.hides_gradients:
@@ -235,6 +239,16 @@ class Recorder(Tracer):
         owners = {a.value: a for a in operands}
         result = convert_leaves(result, Traced, lambda v: owners[v] if v in owners else self.wrap(v))
         return result if op._schema.returns else None
+
+    def _with_variable(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        """Swaps the float only if no other argument could be taken for it. `variable` is cleared if it does."""
+        assert self.variable is not None
+        (number, value), floats = self.variable, list[float]()
+        convert_leaves((args, kwargs), float, floats.append)
+        if floats.count(number) != 1:
+            return args, kwargs
+        self.variable = None
+        return convert_leaves((args, kwargs), float, lambda leaf: value if leaf == number else leaf)
 
     def _compute(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         function, reason = lookup(op), "it has no ref"

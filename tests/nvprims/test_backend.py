@@ -145,15 +145,27 @@ def test_other_higher_order_operators_give_eager_s_results():
 
 
 @pytest.mark.parametrize("foreach", [False, True])
-def test_an_optimizer_step_is_fused(foreach, device, reports):
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_an_optimizer_step_is_fused_and_a_new_rate_is_not_traced_again(kind, foreach, device, reports):
     model = nn.Linear(3, 3).to(device)
     models = model, copy.deepcopy(model)
-    ours, theirs = (torch.optim.AdamW(each.parameters(), lr=0.1, foreach=foreach) for each in models)
+    ours, theirs = (kind(each.parameters(), weight_decay=0.1, foreach=foreach) for each in models)
     step = compiled(ours.step)
-    for _ in range(3):
+    for rate in (0.1, 0.05, 0.04, 0.0, 0.02):
+        ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = rate
         for each in models:
             each(torch.ones(3, device=device)).square().sum().backward()
         step()
         theirs.step()
     assert_close(*[each.state_dict() for each in models])
-    assert only_library_calls(reports)
+    assert only_library_calls(reports) and len(reports) <= 3
+
+
+def test_a_changing_factor_is_told_from_an_equal_constant():
+    def fn(x, y, alpha):
+        with torch.no_grad():
+            return x.add(2.0, alpha=alpha), x.add(y, alpha=alpha), torch._foreach_mul([x.long()], alpha)
+
+    fast, x = compiled(fn), torch.arange(4.0)
+    for alpha in (0.5, 2.0, 1.0, 3.0):
+        assert_close(fast(x, x + 1, alpha), fn(x, x + 1, alpha))

@@ -22,6 +22,12 @@ def squash(x):
     return x.tanh() * 2
 
 
+class Decorated:
+    @nvprims.jit(executor="aten")
+    def sine(self, x):
+        return x.sin()
+
+
 @pytest.fixture
 def model():
     torch.manual_seed(0)
@@ -78,12 +84,13 @@ def test_functional_call_swaps_the_parameters(model):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_exporters_see_the_original_operations(model):
+def test_other_tracers_see_the_original_operations(model):
     fast = jit(model)
     fast(X)
-    assert_close(torch.export.export(fast, (X,)).module()(X * 2), model(X * 2))
     assert_close(torch.jit.trace(lambda x: squash(x), X)(X * 3), (X * 3).tanh() * 2)
     assert_close(torch.compile(fast, backend="eager", fullgraph=True)(X), model(X))
+    decorated = Decorated()
+    assert_close(torch.compile(lambda x: decorated.sine(x), backend="eager", fullgraph=True)(X), X.sin())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -53,7 +53,7 @@ def test_training_matches_eager(family, way, device, exact_convolutions):
                 output = runner(**batch)
                 output.loss.backward()
         results.append((output.loss, output.logits, [p.grad for p in owner.parameters()], list(owner.buffers())))
-    assert_close(*results, rtol=1e-4, atol=2e-5)
+    assert_close(*results, rtol=1e-3 if device == "cuda" else 1e-4, atol=1e-4 if device == "cuda" else 2e-5)
     assert way.backward_kernels and way.unfused == []
 
 

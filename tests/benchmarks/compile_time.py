@@ -1,0 +1,79 @@
+"""How compile time grows with the length of a program. It needs no GPU.
+
+    python -m tests.benchmarks.compile_time [LENGTH ...]
+
+Each length runs in a new process with an empty cache. Planning is tracing, fusion and writing the source. Building is
+NVRTC for sm_90, one distinct kernel after another.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+
+import torch
+
+import nvprims
+from executors.runtime.emulator import emulator_target
+from executors.runtime.nvrtc import compile_cubin
+
+STEPS = [
+    lambda x, y: x + y,
+    lambda x, y: x * y,
+    lambda x, y: x - 0.5,
+    lambda x, y: x * 1.5,
+    lambda x, y: x.tanh(),
+    lambda x, y: x.abs(),
+    lambda x, y: torch.maximum(x, y),
+]
+
+
+def chain(length: int, rows: bool):
+    """The steps are drawn at random, so that no two kernels are the same. With `rows`, one in 50 is a reduction."""
+    generator = random.Random(0)
+    steps = [(lambda x, y: x.softmax(-1)) if rows and i % 50 == 49 else generator.choice(STEPS) for i in range(length)]
+
+    def fn(x, y):
+        for step in steps:
+            x = step(x, y)
+        return x
+
+    return fn
+
+
+def measure(length: int, rows: bool, gradients: bool) -> tuple[int, float, float]:
+    """The number of kernels, and the processor's seconds for planning and for building."""
+    x, y = (torch.ones(1024, 512, requires_grad=gradients) for _ in range(2))
+    type(emulator_target()).build = lambda self, code: None  # nothing runs, so the host's compiler is not needed
+    warm = nvprims.explain(chain(60, rows), x, y, executor="emulator")
+    compile_cubin(warm.kernels[0].source, (9, 0))
+    began = time.process_time()
+    report = nvprims.explain(chain(length, rows), x, y, executor="emulator")
+    planned = time.process_time()
+    assert not report.fallbacks, report.fallbacks
+    for source in {kernel.source for kernel in report.kernels}:
+        compile_cubin(source, (9, 0))
+    return len(report.kernels), planned - began, time.process_time() - planned
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("lengths", nargs="*", type=int, default=[500, 5000])
+    lengths = parser.parse_args().lengths
+    print("| Chain | Operations | Kernels | Planning, s | Building, s | Against the first |\n|---|---|---|---|---|---|")
+    for title, *kind in (("Elementwise", False, False), ("With softmax", True, False), ("With backward", True, True)):
+        totals = []
+        for length in lengths:
+            with tempfile.TemporaryDirectory() as os.environ["NVPRIMS_CACHE_DIR"]:
+                pool = multiprocessing.get_context("spawn").Pool(1)
+                with pool:
+                    kernels, planning, building = pool.apply(measure, (length, *kind))
+            totals.append(planning + building)
+            figures = f"{planning:.2f} | {building:.2f} | {totals[-1] / totals[0]:.1f}×"
+            print(f"| {title} | {length} | {kernels} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
