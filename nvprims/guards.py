@@ -63,7 +63,7 @@ class Source:
             *(f"    {line}" for line in self.body),
         ]
         exec(compile("\n".join(lines), "<nvprims entry>", "exec"), self._namespace)
-        return self._namespace.pop("entry")
+        return torch_hooks.hidden_from_dynamo(self._namespace.pop("entry"))
 
 
 def guard_settings(source: Source, uses_attention: bool) -> None:

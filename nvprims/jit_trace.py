@@ -4,6 +4,7 @@ If it does not, the Python objects that the function changed are put back too, s
 """
 
 import gc
+import itertools
 import threading
 import traceback
 import weakref
@@ -240,6 +241,11 @@ def _record(
 
 
 def _check(recorder: Recorder, given: list[Input], state: State) -> None:
+    if recorder.mutated:
+        storages = {id(memory): memory for each in given if (memory := each.tensor.untyped_storage()).nbytes()}
+        spans = sorted((memory.data_ptr(), memory.nbytes()) for memory in storages.values() if memory.data_ptr())
+        if any(start + size > following for (start, size), (following, _) in itertools.pairwise(spans)):
+            raise Untraceable("an argument is updated, and two tensors that are not views of each other share memory")
     for tensor, proxy, _, node in given:
         if state.place_of(tensor) is None:
             raise Untraceable(

@@ -94,6 +94,7 @@ class Jitted:
             target.copy_(value)
         return out
 
+    @torch_hooks.hidden_from_dynamo
     def _search(self, args: tuple, kwargs: dict, out: Any) -> Any:
         fn = self.__wrapped__
         if current_recorder() is not None:

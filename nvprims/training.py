@@ -119,6 +119,7 @@ class Fused(torch.autograd.Function):
         return tuple(results[: step.outputs])
 
     @staticmethod
+    @torch_hooks.hidden_from_dynamo  # a compiled function may call `backward()`
     def backward(ctx: Any, *arrived: Any) -> tuple:
         step: Step = ctx.step
         cotangents = [arrived[k] for k in step.differentiable]

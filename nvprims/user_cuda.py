@@ -13,7 +13,7 @@ import torch
 from executors.compile import compile_graph
 from executors.program import Options
 from nvprims.deferred.cache import BoundedCache
-from nvprims.deferred.torch_hooks import unobserved
+from nvprims.deferred.torch_hooks import hidden_from_dynamo, unobserved
 from prims import add
 from prims.elementwise import category
 from prims.prim import Kind, Prim, Spec
@@ -130,6 +130,7 @@ def _operator(code: str, name: str, parameters: tuple[str, ...], keywords: tuple
     return op
 
 
+@hidden_from_dynamo
 def _launch(function: Callable[..., Value], *operands: Any) -> torch.Tensor:
     """Runs a function of `Value`s as a kernel of its own: on the GPU, or for CPU tensors on the emulator."""
     tensors = [a for a in operands if isinstance(a, torch.Tensor)]

@@ -7,6 +7,7 @@ import torch
 import torch.utils.dlpack
 from torch.utils import _python_dispatch
 
+from nvprims.torch_hooks import hidden_from_dynamo as hidden_from_dynamo
 from prims.prim import Spec
 
 _C: Any = torch._C
@@ -63,14 +64,6 @@ _METHODS = {
 
 def quickest_call(op: Any) -> Callable[..., Any]:
     return _METHODS.get(str(op), op._op)
-
-
-def hidden_from_dynamo(function: Any) -> Any:
-    """Keeps `torch.compile` out of a function and all that it calls, at no cost per call and without importing it."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def is_tracing_graph() -> bool:

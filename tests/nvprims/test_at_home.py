@@ -97,6 +97,7 @@ def test_unusual_tensors(kind, way, x):
     assert_close(got, expected)
 
 
+@pytest.mark.gpu
 def test_autocast_checkpointing_and_hooks_train_as_in_eager(way, model, x, device):
     def loss(module, x):
         with torch.autocast(device, torch.bfloat16):
@@ -112,6 +113,7 @@ def test_autocast_checkpointing_and_hooks_train_as_in_eager(way, model, x, devic
     assert way.backward_kernels and way.unfused == []
 
 
+@pytest.mark.gpu
 def test_a_user_s_cuda_function_fuses_with_its_neighbours(way, x):
     f = nvprims.elementwise("template <typename T> T f(T x, T y, T alpha) { return x * y + alpha; }", alpha=0)
     assert_close(way(lambda a: f(a.sin(), a, alpha=1.5).sum(1))(x), (x.sin() * x + 1.5).sum(1))
@@ -119,6 +121,7 @@ def test_a_user_s_cuda_function_fuses_with_its_neighbours(way, x):
 
 
 @pytest.mark.parametrize("name", WAYS)
+@pytest.mark.gpu
 def test_eager_numerics_have_eager_s_bits_in_one_kernel(name, device, executor):
     def fn(a, b, c):
         return (a * b + c) / b - a * c
@@ -146,6 +149,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("way", ["backend", "mode"], indirect=True)
+@pytest.mark.gpu
 def test_an_optimizer_takes_few_launches_and_a_new_rate_compiles_nothing(way, name, device, monkeypatch, tmp_path):
     def step(optimizer):
         nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)

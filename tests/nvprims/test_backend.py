@@ -169,3 +169,13 @@ def test_a_changing_factor_is_told_from_an_equal_constant():
     fast, x = compiled(fn), torch.arange(4.0)
     for alpha in (0.5, 2.0, 1.0, 3.0):
         assert_close(fast(x, x + 1, alpha), fn(x, x + 1, alpha))
+
+
+def test_a_compiled_function_may_call_backward(device, executor, reports):
+    def step(x):
+        F.layer_norm(x, (4,)).pow(3).sum().backward()
+        return x.grad * 2
+
+    x = torch.randn(3, 4, device=device)
+    assert_close(compiled(step, executor)(x.clone().requires_grad_()), step(x.clone().requires_grad_()))
+    assert len(reports) == 2  # and none for the code that runs backward

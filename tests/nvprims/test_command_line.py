@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from executors.runtime import disk_cache
@@ -9,6 +10,7 @@ from nvprims import demo
 from nvprims.__main__ import main
 
 
+@pytest.mark.gpu
 def test_the_demo_shows_prims_and_kernels_and_agrees_with_eager(capsys, device):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import nvprims
 from tests.nvprims.ways import Way
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def captured(step):

@@ -123,7 +123,9 @@ def worker(rank, size, rendezvous, device, sent):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(("size", "where"), [(2, "cpu"), (1, "cuda")], ids=["gloo", "nccl"])
+@pytest.mark.parametrize(
+    ("size", "where"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)], ids=["gloo", "nccl"]
+)
 def test_training_across_processes(size, where, tmp_path):
     if where == "cuda" and not torch.cuda.is_available():
         pytest.skip("NCCL needs a GPU")

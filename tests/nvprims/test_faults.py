@@ -40,6 +40,7 @@ def test_an_index_out_of_range_raises_and_the_next_call_works(name, case):
 
 @needs_gpu
 @pytest.mark.parametrize("call", ["x[i] + 1", "x.index_add(0, i, x[:2])"])
+@pytest.mark.gpu
 def test_an_index_out_of_range_is_a_device_side_assert_as_in_eager(call):
     """That ends the CUDA context, hence a process of its own."""
     done = python(f"""if True:
@@ -54,6 +55,7 @@ def test_an_index_out_of_range_is_a_device_side_assert_as_in_eager(call):
 
 
 @needs_gpu
+@pytest.mark.gpu
 def test_out_of_memory_is_torch_s_error_and_the_next_call_works(way):
     fast, x = way(lambda a: a[:, None] * a + 1), torch.ones(2**19, device="cuda")  # a terabyte
     with pytest.raises(torch.OutOfMemoryError):
@@ -72,6 +74,7 @@ def broken_cosh(monkeypatch):
     monkeypatch.setattr(plan, "write_kernel", broken)
 
 
+@pytest.mark.gpu
 def test_a_kernel_that_fails_to_compile_warns_once_and_updates_once(way, device, broken_cosh):
     fast, x = way(lambda a: a.add_(1).cosh()), torch.zeros(13, device=device)
     with pytest.warns(UserWarning, match="failed to compile") as caught:
@@ -84,6 +87,7 @@ def test_a_kernel_that_fails_to_compile_warns_once_and_updates_once(way, device,
 
 
 @pytest.mark.parametrize("name", WAYS)
+@pytest.mark.gpu
 def test_a_strict_run_raises_the_compiler_s_message(name, device, executor, broken_cosh):
     with pytest.raises(BuildError, match="no_such_function"):
         Way(name, executor, strict=True)(lambda a: a.cosh())(torch.zeros(17, device=device))

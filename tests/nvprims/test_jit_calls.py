@@ -241,3 +241,8 @@ def test_an_oversized_graph_is_refused(x, monkeypatch):
 def test_a_tensor_may_start_at_any_byte():
     x = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1).copy_(torch.arange(10))
     assert_close(nvprims.jit(torch.sin, executor="emulator", strict=True)(x), x.sin())
+
+
+def test_an_update_is_seen_through_another_tensor_on_the_same_array():
+    array = np.ones(4, np.float32)
+    assert jit(lambda a, b: a.add_(1) * b)(torch.from_numpy(array), torch.from_numpy(array)).tolist() == [4] * 4

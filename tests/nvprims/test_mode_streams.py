@@ -5,7 +5,7 @@ from torch.testing import assert_close
 import nvprims
 from nvprims.deferred import barriers
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="streams need a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="streams need a GPU")]
 
 
 @pytest.fixture

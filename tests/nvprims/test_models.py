@@ -44,6 +44,7 @@ def build(family, device):
 
 
 @pytest.mark.parametrize("family", MODELS)
+@pytest.mark.gpu
 def test_training_matches_eager(family, way, device, exact_convolutions):
     model, batch = build(family, device)
     twin, results = copy.deepcopy(model), []

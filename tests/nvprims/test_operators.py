@@ -133,6 +133,7 @@ def batch(device, dtype=torch.float32, affine=True, tracked=True):
 
 
 @pytest.mark.parametrize("training, affine, tracked", [(True, True, True), (True, False, False), (False, False, True)])
+@pytest.mark.gpu
 def test_batch_norm_fuses_and_updates_its_statistics(training, affine, tracked, device, executor):
     ours, theirs = (batch(device, affine=affine, tracked=tracked) for _ in range(2))
     fused = nvprims.jit(lambda *a: nvprims.native_batch_norm(*a, training, 0.25, 1e-5), executor=executor, strict=True)
@@ -145,6 +146,7 @@ def test_batch_norm_fuses_and_updates_its_statistics(training, affine, tracked, 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.gpu
 def test_batch_norm_and_its_gradients_agree_with_eager(dtype, layout, training, device, executor):
     def fn(*tensors):
         return nvprims.native_batch_norm(*tensors, training, 0.25, 1e-5)
@@ -167,6 +169,7 @@ def test_batch_norm_and_its_gradients_agree_with_eager(dtype, layout, training, 
         assert results[0][0].stride() == x.stride()
 
 
+@pytest.mark.gpu
 def test_batch_norm_keeps_extremal_values_to_their_channel(device, executor):
     ours, theirs = (batch(device, torch.float64) for _ in range(2))
     for tensors in (ours, theirs):

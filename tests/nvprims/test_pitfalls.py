@@ -29,16 +29,19 @@ def check(name, device, wrap):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.gpu
 def test_jit(name, device, executor):
     check(name, device, lambda fn: nvprims.jit(fn, executor=executor, strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.gpu
 def test_mode(name, device, executor):
     check(name, device, Way("mode", executor, strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.gpu
 def test_backend(name, device, executor, request):
     if name == "negative_zero_scalar":
         reason = "Dynamo's own guard takes -0.0 for 0.0, so no backend is asked again; backend='eager' fails too"

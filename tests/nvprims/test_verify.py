@@ -10,6 +10,7 @@ import nvprims
 from executors import plan
 
 
+@pytest.mark.gpu
 def test_sound_kernels_pass_and_nothing_changes(device, executor):
     def fn(x, mean, var, table, ids):
         y = F.batch_norm(x + F.embedding(ids, table), mean, var, training=True)
