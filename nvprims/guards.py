@@ -3,6 +3,7 @@
 It is flat, generated Python, as it runs on every call. It reaches each tensor by its path and holds none.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ class Source:
         self.variables: dict[Place, str] = {}
         self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, "modules": sys.modules}
         self._names: dict[int, str] = {}
+        self._subjects: dict[int, str] = {}  # what each check looks at, by its position
 
     def constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int):
@@ -37,7 +39,9 @@ class Source:
         self._namespace[name] = value
         return name
 
-    def require(self, test: str) -> None:
+    def require(self, test: str, subject: str = "") -> None:
+        if subject:
+            self._subjects[len(self.checks)] = subject
         self.checks.append(f"if not ({test}): return MISS")
 
     def unchanged(self, function: Callable[..., Any], *args: Any) -> None:
@@ -54,16 +58,30 @@ class Source:
         return self.variables[place]
 
     def build(self) -> Entry:
-        lines = [
-            "def entry(fn, args, kwargs, out=None):",
-            "    try:",
-            *(f"        {line}" for line in self.checks),
-            "    except Exception:",  # a path is gone
-            "        return MISS",
-            *(f"    {line}" for line in self.body),
-        ]
-        exec(compile("\n".join(lines), "<nvprims entry>", "exec"), self._namespace)
-        return torch_hooks.hidden_from_dynamo(self._namespace.pop("entry"))
+        """The entry's `culprit(fn, args, kwargs)` names the variable that makes a call miss, or else is empty."""
+        entry = _define(self.checks, self.body, self._namespace)
+        entry.culprit = functools.partial(_culprit, self.checks, self._subjects, self._namespace)
+        return entry
+
+
+def _define(checks: Sequence[str], body: Sequence[str], namespace: dict[str, Any]) -> Any:
+    lines = [
+        "def entry(fn, args, kwargs, out=None):",
+        "    try:",
+        *(f"        {line}" for line in checks),
+        "    except Exception:",  # a path is gone
+        "        return MISS",
+        *(f"    {line}" for line in body),
+    ]
+    defined: dict[str, Any] = {}
+    exec(compile("\n".join(lines), "<nvprims entry>", "exec"), namespace, defined)
+    return torch_hooks.hidden_from_dynamo(defined["entry"])
+
+
+def _culprit(checks: list[str], subjects: dict[int, str], namespace: dict[str, Any], *call: Any) -> str:
+    telling = [line.replace("return MISS", f"return {subjects.get(i, '')!r}") for i, line in enumerate(checks)]
+    subject = _define(telling, ["return ''"], namespace)(*call)
+    return "" if subject is MISS else subject
 
 
 def guard_settings(source: Source, uses_attention: bool) -> None:
@@ -99,7 +117,7 @@ def guard_state(source: Source, state: State, tensors: Sequence[torch.Tensor]) -
                 source.require(f"isinstance({source.variable(place)}, Tensor)")
         for test, constant in place.tests:
             if test:
-                source.require(test.format(source.variable(place), source.constant(constant)))
+                source.require(test.format(source.variable(place), source.constant(constant)), place.name)
     names = [source.variable(state.found[id(tensor)]) for tensor in tensors]
     for place in state.places:  # such as an optimizer's state: an argument that is no key now must not become one
         keyed = isinstance(place.value, (dict, set)) and isinstance(next(iter(place.value), None), torch.Tensor)

@@ -290,14 +290,18 @@ class State:
         if len(items) > _LONGEST and not place.argument:
             return place.tests.append(("len({0}) == {1}", len(items)))
         holder = self._hold(place, holders.mapping_access(items))
-        if all(type(key) in (str, int) for key in items):
-            place.tests.append(("[*{0}] == {1}", [*items]) if items else ("not {0}", None))
+        computes = type(items).__getitem__ is not dict.__getitem__  # then the search reads that code instead
+        stored, view = (holder.before, "dict(dict.items({}))") if computes else (items, "{}")
+        if all(type(key) in (str, int) for key in stored):
+            same_keys = f"[*{view.format('{0}')}] == {{1}}"
+            place.tests.append((same_keys, [*stored]) if stored or computes else ("not {0}", None))
             for key, value in holder.before.items():
-                holder.children[key] = self._add(place, _item(key), value, key if type(key) is str else "")
+                step = f"dict.__getitem__({{}}, {_item(key)[3:-1]})" if computes else _item(key)
+                holder.children[key] = self._add(place, step, value, key if type(key) is str else "")
         else:
-            self._add(place, "tuple({})", tuple(items))
-            values = self._add(place, "tuple({}.values())", tuple(items.values()))
-            holder.children = dict.fromkeys(items, values)
+            self._add(place, f"tuple({view})", tuple(stored))
+            values = self._add(place, f"tuple({view}.values())", tuple(stored.values()))
+            holder.children = dict.fromkeys(stored, values)
 
     def _object(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
@@ -315,10 +319,11 @@ class State:
             self._module_kind(place)
         if any(base.__module__ == "collections" for base in kind.__mro__):
             always += ["data", "maps"]
-        if any(is_library(base) and base.__module__.startswith("torch.") for base in kind.__mro__[:-2]) or (
-            is_library(kind) and kind.__module__.startswith("torch.")
-        ):  # code that is not read may use any of them
-            always += [name for name in attributes if not name.startswith("_") or name == "_module"]
+        bases = [base for base in kind.__mro__ if is_library(base) and base.__module__.startswith("torch.")]
+        bare = bases == [torch.nn.Module]  # so none of torch's code reads its numbers, such as a step that a loop sets
+        for name, attribute in attributes.items() if bases else ():  # code that is not searched may use any other
+            if (not name.startswith("_") or name == "_module") and not (bare and type(attribute) in (int, float)):
+                always.append(name)
         own = self._add(place, "{}.__dict__", attributes)
         self._queue.pop()
         self.places.append(own)
@@ -326,7 +331,7 @@ class State:
         holder = self._hold(own, holders.mapping_access(attributes))
         holder.attributes, holder.read_unseen = True, always if is_library(kind) else ["training"]
         is_record = dataclasses.is_dataclass(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
-        self._attributes(own, "{}", attributes, holder, always, _REFLECTION if is_record else ())
+        self._attributes(own, "{}", attributes, holder, always, _REFLECTION if is_record or bare else ())
 
     def _module_kind(self, place: Place) -> None:
         """What torch itself runs for a module: the hooks on all modules, and a `forward` that may be patched."""

@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 import types
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
@@ -115,6 +116,7 @@ class Jitted:
             self._report, self._latest = report, _miss
             return fn(*args, **kwargs)
         with _tracing:
+            self._warn_if_unsteady(self._entries.get(signature, []), args, kwargs)
             compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo)
             self._report, self._latest = compiled.report, _miss
             self._side_effects.pop(kinds, None)
@@ -126,11 +128,22 @@ class Jitted:
             if not compiled.fused and compiled.entry is not call_eagerly:  # only now is the call known to be good
                 self._keep(signature, compiled)
             return result
-        reason = "state that it can reach changed while it was traced"  # by another thread, or by a library
+        culprit = compiled.entry.culprit(fn, args, kwargs)  # type: ignore[attr-defined]
+        reason = f"{culprit or 'state that it can reach'} changed while it was traced"  # by a thread or a library
+        if len(self._side_effects) < MOST_SIGNATURES:
+            self._side_effects[kinds] = count + 1, eager_report(fn, reason)
         if self._options.strict:
             raise Unsupported(f"a strict run cannot be fused: {reason}")
         self._report = eager_report(fn, reason)
         return fn(*args, **kwargs)
+
+    def _warn_if_unsteady(self, variants: list[Any], args: tuple, kwargs: dict) -> None:
+        if len(variants) == MOST_VARIANTS and (name := variants[0].entry.culprit(self.__wrapped__, args, kwargs)):
+            warnings.warn(
+                f"nvprims.jit traces {getattr(self, '__qualname__', 'a function')} again each time that {name!r} "
+                "changes, which is slow. Keep a number that changes often in a 0-dim tensor.",
+                stacklevel=4,
+            )
 
     def _keep(self, signature: Hashable, compiled: Compiled) -> None:
         with _tracing:

@@ -1,6 +1,8 @@
 """Every way in gives eager's results beside the rest of PyTorch, unfused where need be."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -129,6 +131,17 @@ def test_eager_numerics_have_eager_s_bits_in_one_kernel(name, device, executor):
     torch.manual_seed(0)
     way, args = Way(name, executor, numerics="eager"), torch.randn(3, 4096, device=device).bfloat16().unbind()
     assert torch.equal(way(fn)(*args), fn(*args)) and len(way.kernels) == 1
+
+
+def test_no_cache_keeps_a_tensor_alive(way, x):
+    fast, references = way(lambda a, b: (a.sin() @ b.t()).exp()), []
+    for _ in range(2):
+        a, b = x.clone().requires_grad_(), x.clone()
+        (y := fast(a, b)).sum().backward()
+        references += [weakref.ref(tensor.untyped_storage()) for tensor in (a, b, y, a.grad)]
+    del a, b, y
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 8 and way.kernels
 
 
 def test_fifty_row_counts_through_a_layer_norm_build_at_most_four_kernels(way, device):

@@ -179,3 +179,16 @@ def test_a_compiled_function_may_call_backward(device, executor, reports):
     x = torch.randn(3, 4, device=device)
     assert_close(compiled(step, executor)(x.clone().requires_grad_()), step(x.clone().requires_grad_()))
     assert len(reports) == 2  # and none for the code that runs backward
+
+
+def test_identical_layers_compile_once(device, executor, reports):
+    def stack(x, weights):
+        for weight in weights:
+            x = x + F.gelu(F.layer_norm(x, (24,))) @ weight
+        return x
+
+    x, weights = torch.randn(5, 24, device=device, requires_grad=True), torch.randn(12, 24, 24, device=device) / 24
+    for depth in (4, 12):
+        compiled(stack, executor, dynamic=False)(x, list(weights[:depth])).sum().backward()
+    few, many = ({kernel.source for kernel in report.kernels} for report in reports)
+    assert many == few and len(reports[-1].kernels) > 2 * len(many)

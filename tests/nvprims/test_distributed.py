@@ -97,6 +97,30 @@ def split_at_buckets(device, executor):
     assert len(way.backward_kernels) > 1
 
 
+def block_by_block(layers, batches, executor):
+    """Each block is jitted and sharded by itself, so communication can overlap with the others' backward."""
+    from torch.distributed.fsdp import fully_shard
+
+    results, mesh = [], dist.init_device_mesh(batches.device.type, (dist.get_world_size(),))
+    for way in (Way("jit", executor), Way("eager", None)):
+        model = Layers(*[fully_shard(way.wrap(copy.deepcopy(layers)), mesh=mesh) for _ in range(2)])
+        fully_shard(model, mesh=mesh)
+        for batch in batches:
+            model(batch).pow(3).mean().backward()
+        results.append([p.grad.full_tensor() for p in model.parameters()])
+        assert way.name == "eager" or way.backward_kernels
+    assert_close(*results)
+
+
+def tensor_parallel(x, executor):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    sharded = distribute_tensor(x, dist.init_device_mesh(x.device.type, (dist.get_world_size(),)), [Shard(0)])
+    for name in WAYS:
+        got = Way(name, executor)(lambda a: (a * 2).sin().sum(0))(sharded)
+        assert_close(got.full_tensor(), (sharded.full_tensor() * 2).sin().sum(0))
+
+
 def worker(rank, size, rendezvous, device, sent):
     backend, executor = ("nccl", "nvprims") if device == "cuda" else ("gloo", "emulator")
     dist.init_process_group(backend, init_method=f"file://{rendezvous}", rank=rank, world_size=size)
@@ -112,6 +136,8 @@ def worker(rank, size, rendezvous, device, sent):
             assert_close(train(setup, way, layers, batches), expected, msg=lambda text: f"{case}: {text}")  # noqa: B023
             assert way.backward_kernels, case
     split_at_buckets(device, executor)
+    block_by_block(layers, batches[0], executor)
+    tensor_parallel(batches[0, 0], executor)
 
     outside = nvprims.jit(DDP(layers), executor=executor)
     assert_close(outside(batches[0, 0]), layers(batches[0, 0]))

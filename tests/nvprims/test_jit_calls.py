@@ -246,3 +246,18 @@ def test_a_tensor_may_start_at_any_byte():
 def test_an_update_is_seen_through_another_tensor_on_the_same_array():
     array = np.ones(4, np.float32)
     assert jit(lambda a, b: a.add_(1) * b)(torch.from_numpy(array), torch.from_numpy(array)).tolist() == [4] * 4
+
+
+def test_an_intermediate_is_freed_after_its_last_use(x, executor):
+    references, alive = [], []
+
+    @torch.library.custom_op("nvprims_tests::watched", mutates_args=())
+    def watched(a: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(reference() is not None for reference in references))
+        references.append(weakref.ref(a.untyped_storage()))
+        return a.clone()
+
+    watched.register_fake(torch.empty_like)
+    fast = nvprims.jit(lambda x: functools.reduce(lambda a, _: watched(a.sin()), range(4), x), executor=executor)
+    assert_close(fast(x), x.sin().sin().sin().sin())
+    assert alive == [0] * 4 and len(fast.report.kernels) == 4

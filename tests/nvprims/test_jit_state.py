@@ -343,3 +343,32 @@ def test_autograd_grad_inside_follows_an_argument_s_history():
     assert_close(fast(X.clone().requires_grad_(), x), X)
     assert fused(fast)
     assert_close(fast(x.sin(), x), X.sin() + X * X.cos())
+
+
+def test_a_number_that_keeps_changing_is_named_unless_nothing_reads_it():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.temperature
+
+    fast = jit(Scaled())
+    fast.temperature, fast.epoch = 2.0, 0
+    fast(X)
+    report = fast.forward.report
+    for fast.epoch in range(3):
+        fast(X)
+    assert fast.forward.report is report
+    with pytest.warns(UserWarning, match="each time that 'temperature' changes"):
+        for fast.temperature in range(10):
+            assert_close(fast(X), X * fast.temperature)
+
+
+def test_a_dict_that_computes_its_items_is_followed():
+    class Makers(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    makers = Makers(act=nn.Tanh)
+    fast = jit(lambda x: makers["act"](x), strict=True)
+    assert_close(fast(X), X.tanh())
+    makers["act"] = nn.ReLU
+    assert_close(fast(X), X.relu())
