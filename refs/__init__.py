@@ -18,4 +18,4 @@ from refs.sampling import *  # noqa: F403
 from refs.special.top_level import *  # noqa: F403
 
 # isort: split
-from refs import derivatives  # noqa: F401  (last, as it pairs the refs above with torch's functions)
+from refs import direct  # noqa: F401  (last, as it pairs the refs above with torch's functions)

@@ -15,6 +15,13 @@ from refs.core.eager import EAGER
 from refs.core.registry import Ref, lookup
 from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits, is_composite
 from refs.core.value import NoRef
+from refs.tracing.proxy import Proxy
+
+# These look after memory or answer for it, and have nothing to compute. Forward-mode differentiation calls several.
+_BOOKKEEPING = {
+    *("is_same_size", "is_set_to", "is_pinned", "record_stream"),
+    *("_has_same_storage_numel", "_new_zeros_with_same_feature_meta"),
+}
 
 
 def call_function(func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -32,6 +39,8 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if Proxy in types:
+            return op(*args, **kwargs)  # to the trace that is being recorded, which runs the same refs
         if has_subclass(types):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if torch.Tag.inplace_view in op.tags:  # only the tensor's own shape changes, so nothing is computed
@@ -86,6 +95,7 @@ class TorchRefsMode(TorchFunctionMode):
                     return EAGER.call(function, args, kwargs)
             except NoRef as refusal:
                 reason = f": {refusal}"
-        if self.strict and op.namespace != "profiler":  # its markers, as round an optimizer step, compute nothing
+        marker = op.namespace == "profiler"  # as round an optimizer step
+        if self.strict and not marker and op.overloadpacket.__name__ not in _BOOKKEEPING:
             raise RuntimeError(f"no _refs support for {resolve_name(caller) or caller} ({op}){reason}")
         return op(*args, **kwargs)

@@ -90,6 +90,8 @@ def is_host_scalar(a: Value) -> bool:
 
 def _apply(formula: Callable[..., Value], operands: list[Any], promotion: Promotion) -> Value:
     present = [a for a in operands if a is not None]
+    if not present:
+        raise TypeError("expected a tensor or a number, but got None")
     tensors = [a for a in present if isinstance(a, Value)]
     weak = bool(tensors) and all(a.weak for a in tensors)
     dtype = torch.float64 if weak else result_dtype(*present)

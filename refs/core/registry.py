@@ -4,7 +4,6 @@ A ref is registered once, for the functional operator. Its `out=` and in-place o
 and an operator that PyTorch composes from others needs no ref at all.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -16,12 +15,12 @@ from prims.prim import Prim, interpreter
 from refs.core.destinations import check_out, check_overlap
 from refs.core.eager import EAGER
 from refs.core.mutation import store_in_place, store_out
-from refs.core.torch_hooks import OpOverload, in_forward_mode, is_composite
-from refs.core.value import REFS, Value, convert_leaves
+from refs.core.torch_hooks import OpOverload, is_composite
+from refs.core.value import REFS, Value
 
 Ref = Callable[..., Any]
 _BY_OPERATOR: dict[str, Ref] = {}  # "aten.add" for all overloads, "aten.add.Tensor" for one
-DIFFERENTIATED: dict[Ref, Callable[..., Any]] = {}  # by public ref, what runs it when autograd has to follow
+DIRECT: dict[Ref, Callable[..., Any]] = {}  # by public ref, what takes its calls on tensors
 
 
 def implements(*operators: str | OpOverload) -> Callable[[Ref], Ref]:
@@ -44,12 +43,6 @@ def implements(*operators: str | OpOverload) -> Callable[[Ref], Ref]:
     return register
 
 
-def _needs_derivative(arguments: Any) -> bool:
-    tensors: list[torch.Tensor] = []
-    convert_leaves(arguments, torch.Tensor, tensors.append)
-    return in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-
-
 def public(function: Ref, out: bool = False) -> Ref:
     """Makes a function of `Value`s callable on tensors too, and gives it `out=` on request."""
 
@@ -66,10 +59,7 @@ def public(function: Ref, out: bool = False) -> Ref:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if interpreter.get() is not None:
             return body(*args, **kwargs) if kwargs else function(*args)
-        if wrapper in DIFFERENTIATED and _needs_derivative((args, kwargs)):
-            with contextlib.suppress(TypeError):  # some refs take more than torch's function, such as a number
-                return DIFFERENTIATED[wrapper](*args, **kwargs)
-        return EAGER.call(body, args, kwargs)
+        return DIRECT.get(wrapper, EAGER.call)(body, args, kwargs)
 
     if out:
         signature = inspect.signature(function)

@@ -45,7 +45,8 @@ def _contract(operands: Sequence[Value], dims: Sequence[int]) -> Value:
     for i in range(1, len(operands)):
         finished = [dim for dim in dims if all(later.shape[dim] == 1 for later in operands[i + 1 :])]
         result = _sum_product(result, operands[i], finished)
-    result = _summed(result, dims)
+    # A lone operand that loses a dim gives a new tensor, even if that dim has one element.
+    result = sum(result, list(dims), True) if len(operands) == 1 and dims else _summed(result, dims)
     return reshaped(result, [n for dim, n in enumerate(result.shape) if dim not in dims])
 
 

@@ -26,7 +26,10 @@ def _lengths(differences: Value, p: float, dtype: torch.dtype) -> Value:
     if p < 0:
         raise RuntimeError(f"distances need a non-negative p, but got {p}")
     dims = (differences.ndim - 1,)
-    return demote(p_norm(differences, p, dims), dtype) if differences.shape[-1] else filled(differences, dims, 0, dtype)
+    if not differences.shape[-1]:
+        return filled(differences, dims, 0, dtype)
+    # Unlike the norm of order 0, this count keeps a NaN.
+    return demote(p_norm(differences, p, dims) if p else prims.sum(abs(differences).ceil().clamp_max(1), dims), dtype)
 
 
 @implements("_cdist_forward")

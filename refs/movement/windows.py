@@ -10,7 +10,7 @@ import prims
 from prims.layout import Shape
 from refs.core.promotion import demote, widen
 from refs.core.registry import implements
-from refs.core.shapes import canonical_dim
+from refs.core.shapes import canonical_dim, suggested_format, with_format
 from refs.core.value import Number, Value
 from refs.movement.coordinates import affine, along, coordinates, scatter_sum
 from refs.movement.copies import contiguous_copy
@@ -52,7 +52,8 @@ def resized(shape: Shape, sizes: dict[int, int]) -> Shape:
 def _padded(a: Value, widths: dict[int, tuple[int, int]], fill: Number) -> Value:
     if not any(any(pair) for pair in widths.values()):
         return a
-    return prims.pad(a, tuple([widths.get(dim, (0, 0)) for dim in range(a.ndim)]), fill)
+    padded = prims.pad(a, tuple([widths.get(dim, (0, 0)) for dim in range(a.ndim)]), fill)
+    return with_format(padded, suggested_format(a))  # so that what is saved of it lies in the order that it is read in
 
 
 def taps(a: Value, windows: Sequence[Window], fill: Number) -> Iterator[tuple[Shape, Value]]:

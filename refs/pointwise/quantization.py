@@ -1,5 +1,7 @@
 """Quantisation as arithmetic on ordinary tensors: `q = clamp(round(x * (1 / scale)) + zero_point)`, and back."""
 
+from typing import Any
+
 import torch
 
 import prims
@@ -90,6 +92,54 @@ def fake_quantize_per_channel_affine(
     return _per_channel(input, scale, zero_point, axis, quant_min, quant_max)[0]
 
 
+def _learnt(input: Value, scale: Value, zero_point: Value, low: int, high: int) -> Value:
+    return _fake(input, scale, to_dtype(zero_point.round().clamp(low, high), torch.int32), low, high)[0]
+
+
+@implements("_fake_quantize_learnable_per_tensor_affine")
+def _learnt_per_tensor(input: Value, scale: Value, zero_point: Value, low: int, high: int, factor: float = 1) -> Value:
+    return _learnt(input, _single(scale), _single(zero_point), low, high)
+
+
+@implements("_fake_quantize_learnable_per_channel_affine")
+def _learnt_per_channel(
+    input: Value, scale: Value, zero_point: Value, axis: int, low: int, high: int, factor: float = 1
+) -> Value:
+    return _learnt(input, _along(scale, input, axis), _along(zero_point, input, axis), low, high)
+
+
+def _learnt_gradients(
+    grad: Value, input: Value, scale: Value, zero_point: Value, low: int, high: int, factor: float
+) -> tuple[Value, Value, Value]:
+    """For each element. The rounding passes gradients straight through, and the clamp passes them to the zero point."""
+    if input.dtype is not torch.float32:
+        raise NoRef("eager's kernels differ on the dtypes of these gradients")
+    inverse = scale.reciprocal()
+    level = (input * inverse).round() + zero_point
+    inside, steps = (level >= low) & (level <= high), level.clamp(low, high) - zero_point
+    of_scale = grad * inside.where((steps * scale - input) * inverse, steps) * factor
+    of_input = with_strides(grad * inside, format_strides(input, None))
+    return of_input, of_scale, inside.where(0, -grad * scale * factor)
+
+
+@implements("_fake_quantize_learnable_per_tensor_affine_backward")
+def _learnt_per_tensor_backward(
+    grad: Value, input: Value, scale: Value, zero_point: Value, low: int, high: int, factor: float = 1
+) -> tuple[Value, ...]:
+    whole = (_single(zero_point) + 0.5).clamp(low, high).trunc()  # as eager rounds it, in backward only
+    of_input, *others = _learnt_gradients(grad, input, _single(scale), whole, low, high, factor)
+    return of_input, *[a.sum().unsqueeze(0) for a in others]
+
+
+@implements("_fake_quantize_learnable_per_channel_affine_backward")
+def _learnt_per_channel_backward(
+    grad: Value, input: Value, scale: Value, zero_point: Value, axis: int, low: int, high: int, factor: float = 1
+) -> tuple[Value, ...]:
+    whole = _along(zero_point.round().clamp(low, high), input, axis)
+    of_input, *others = _learnt_gradients(grad, input, _along(scale, input, axis), whole, low, high, factor)
+    return of_input, *[a.sum([dim for dim in range(a.ndim) if dim != axis % a.ndim]) if a.ndim > 1 else a for a in others]
+
+
 # The operators that PyTorch's quantisation workflows export. They keep the integers in ordinary tensors.
 
 
@@ -102,6 +152,19 @@ def _quantize(input: Value, scale: Operand, zero_point: Operand, low: int, high:
 @implements("quantized_decomposed::quantize_per_tensor.default")
 def _quantize_per_tensor(input: Value, scale: float, zero_point: int, low: int, high: int, dtype: torch.dtype) -> Value:
     return _quantize(input, scale, zero_point, low, high, dtype)
+
+
+@implements("quantized_decomposed::quantize_per_tensor.tensor")
+def _quantize_by_tensors(input: Value, scale: Value, zero_point: Value, *rest: Any) -> Value:
+    return _quantize(input, to_dtype(_single(scale), torch.float64), _single(zero_point), *rest)
+
+
+@implements("quantized_decomposed::dequantize_per_tensor.tensor")
+def _dequantize_by_tensors(
+    input: Value, scale: Value, zero_point: Value, *limits: object, out_dtype: torch.dtype | None = None
+) -> Value:
+    dtype = out_dtype or torch.float32
+    return to_dtype((to_dtype(input, dtype) - _single(zero_point)) * _single(scale), dtype)
 
 
 @implements("quantized_decomposed::quantize_per_channel.default")

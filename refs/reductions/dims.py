@@ -22,7 +22,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 def reduced_dims(a: Value, dim: Dims) -> Shape:
     """None and the empty list both mean every dim."""
-    if dim is None or (not isinstance(dim, int) and not dim):
+    if dim is None or (not isinstance(dim, int) and len(dim) == 0):
         return tuple(range(a.ndim))
     dims = canonical_dims(dim, a.ndim)
     return tuple(sorted(dims)) if a.ndim else ()

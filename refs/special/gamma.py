@@ -8,6 +8,7 @@ import prims
 from refs.core.mutation import store_in_place
 from refs.core.promotion import Promotion, to_dtype
 from refs.core.registry import in_place, ref
+from refs.core.shapes import with_format
 from refs.core.value import Value
 from refs.pointwise.operands import binary, constant, require
 from refs.pointwise.unary import to_float
@@ -111,16 +112,20 @@ def polygamma_(input: Value, n: int) -> Value:
     return store_in_place(input, polygamma(n, input))
 
 
-@ref("mvlgamma", out=True)
 @to_float
-def mvlgamma(input: Value, p: int) -> Value:
-    """The logarithm of the multivariate gamma function of dimension `p`."""
+def _multivariate_lgamma(input: Value, p: int) -> Value:
     if p < 1:
         raise RuntimeError("p has to be greater than or equal to 1")
     result = constant(p * (p - 1) / 4 * math.log(math.pi), input)
     for i in range(p):
         result = result + prims.lgamma(input - i / 2)
     return result
+
+
+@ref("mvlgamma", out=True)
+def mvlgamma(input: Value, p: int) -> Value:
+    """The logarithm of the multivariate gamma function of dimension `p`."""
+    return with_format(_multivariate_lgamma(input, p))
 
 
 @ref("igamma", out=True)

@@ -1,6 +1,8 @@
 """Calls refs by their names, with whatever arguments the program gave to the torch function of that name."""
 
 import inspect
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -43,7 +45,8 @@ class _ByName(TorchFunctionMode):
 
 def by_name(function):
     def run(*args, **kwargs):
-        with _ByName():
+        # A ref that cannot read or run a call hands it to torch, which here would hide the fault.
+        with _ByName(), mock.patch.object(refs.direct, "suppress", lambda *errors: nullcontext()):
             return function(*args, **kwargs)
 
     return run

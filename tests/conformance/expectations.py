@@ -4,6 +4,7 @@ A line is `op | device | dtypes | xfail or skip | cause: reason`. It may limit i
 naming them after the device. docs/testing.md has the rules.
 """
 
+import codecs
 import os
 import re
 import tempfile
@@ -59,7 +60,8 @@ class Expectations:
         self.lines = {}  # the line of each key
         self.comments = defaultdict(list)  # by the op that they stand above; "" for the heading, None for the end
         try:
-            text = self.path.read_text(encoding="utf-8-sig")
+            wide = self.path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = self.path.read_text(encoding="utf-16" if wide else "utf-8-sig")
         except FileNotFoundError:
             text = ""
         except UnicodeDecodeError as error:

@@ -11,7 +11,8 @@ import nvprims
 import refs
 from executors.program import Unsupported
 from refs.core.value import NoRef
-from refs.meta import MetaCrossRefDispatchMode, MetaCrossRefFunctionMode
+from refs.meta import MetaConverter, MetaCrossRefDispatchMode, MetaCrossRefFunctionMode
+from refs.meta.mismatch import first_difference
 from tests.conformance.agreement import Run, disagreement
 from tests.conformance.by_name import by_name, has_ref
 from tests.conformance.expectations import DTYPES, WRONG, Failure
@@ -112,10 +113,27 @@ def _destinations(op, device, dtype, limit, route=_under_refs):
             yield _outcome(route(function), eager, values=op.name not in _UNINITIALISED, layouts=not free)
 
 
+def _on_meta(op, eager):
+    """The result is to be like the ref's on real tensors, or like PyTorch's on meta tensors, which follow CUDA's rules."""
+
+    def run(function):
+        args, kwargs = eager.call.map(MetaConverter())
+        return function(*args, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
+
+    try:
+        real, found = Run(by_name(op.op), eager.call).results, run(by_name(op.op))
+        difference = first_difference(real, found) and first_difference(run(op.op), found)
+    except Exception as error:
+        if re.search(r"cannot be called on meta|Cannot copy out of meta|expected an int64 CPU tensor", str(error)):
+            return Failure("data", "it reads data, which a meta tensor lacks", str(eager.call))
+        return Failure(WRONG, f"on meta tensors it raises {error!r}", str(eager.call))
+    return difference and Failure(WRONG, f"{difference[1]} on meta tensors", str(eager.call))
+
+
 def _direct(op, device, dtype, limit):
     calls = samples(op, device, dtype, limit)
     for eager in _accepted(op.op, calls + awkward(op, calls, 1)):
-        yield _outcome(by_name(op.op), eager, values=op.name not in _UNINITIALISED)
+        yield _outcome(by_name(op.op), eager, values=op.name not in _UNINITIALISED) or _on_meta(op, eager)
     yield from _destinations(op, device, dtype, limit, by_name)
     if _differentiable(op, device, dtype):
         yield from _gradients(op, device, dtype, limit, by_name)

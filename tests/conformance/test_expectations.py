@@ -137,6 +137,7 @@ def test_a_wrong_value_is_never_collected(listed):
     [
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace(" | ", "|").rstrip(),
         lambda text: text.replace(" | ", " \t|\u00a0 ").replace("\n", "  \n\n "),

@@ -109,7 +109,7 @@ def _unrolled_max(a: Value, windows: Sequence[Window], lowest: Any) -> tuple[Val
         corners.append(affine(start, step, 0))
         firsts.append(to_dtype(affine(skipped, w.dilation * step, 0), narrow))
     distance = per_window(firsts, windows, shape, prims.add)
-    best = prims.full(shape, lowest, a.dtype, a.device)
+    best = prims.broadcast_in_dim(prims.full((), lowest, a.dtype, a.device), shape, ())  # so the taps set the layout
     for tap, value in taps(a, windows, lowest):
         wins = prims.lt(best, value)
         if a.dtype.is_floating_point:

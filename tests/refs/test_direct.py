@@ -1,11 +1,13 @@
-"""A ref that is called by name has eager's derivative, and still computes its own values."""
+"""A ref that is called by name has eager's derivative and reads torch's spellings, yet computes its own values."""
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import nvprims
 import refs
 from refs.core import registry
 
@@ -62,3 +64,54 @@ def test_a_sparse_table_gradient():
     table = torch.ones(5, 2, requires_grad=True)
     refs.nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True).sum().backward()
     assert table.grad.is_sparse and table.grad.to_dense()[1].tolist() == [2, 2]
+
+
+def test_a_jitted_function_may_call_refs_and_be_differentiated(device, executor):
+    def function(x):
+        with refs.TorchRefsMode(strict=True):
+            y = x.sin()
+        return refs.sum(refs.nn.functional.gelu(y) * refs.special.beta(x, 2))
+
+    x = torch.tensor([0.5, 1.0, 3.0], device=device, requires_grad=True)
+    fused = nvprims.jit(function, executor=executor, strict=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (fused, function)))
+
+
+def test_a_strict_mode_allows_forward_mode(device):
+    x = torch.ones(2, 3, device=device)
+    with refs.TorchRefsMode(strict=True):
+        found = torch.func.jvp(lambda a: a.T.sin(), (x,), (x.mT.contiguous().mT,))
+    torch.testing.assert_close(found, (x.T.sin(), x.T.cos()))
+
+
+SPELLINGS = {
+    "NumPy's keywords": lambda t, x: t.sum(x, axis=0, keepdims=True),
+    "a NumPy dim": lambda t, x: t.sum(x, np.int64(0)),
+    "a NumPy float": lambda t, x: t.add(x, np.float32(2)),
+    "sizes by keyword": lambda t, x: t.reshape(x, shape=(3, 2)),
+    "a tensor for a size": lambda t, x: t.zeros(torch.tensor(2), 3),
+    "a tensor for a dim": lambda t, x: t.amax(x, torch.tensor(0)),
+    "a result whose shape is data": lambda t, x: t.where(x > 1),
+    "a sparse tensor": lambda t, x: t.neg(x.to_sparse()),
+}
+MISTAKES = {
+    "None": lambda t, x: t.sin(None),
+    "None beside a tensor": lambda t, x: t.add(x, None),
+    "a list": lambda t, x: t.sum([1, 2]),
+    "a float for a dim": lambda t, x: t.sum(x, 0.0),
+    "a number among tensors": lambda t, x: t.cat([x, 1]),
+    "a number for a matrix": lambda t, x: t.matmul(x, 2),
+    "an unknown keyword": lambda t, x: t.sin(x, fast=True),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_what_torch_reads_a_ref_reads(name):
+    x = torch.arange(6.0).view(2, 3)
+    torch.testing.assert_close(SPELLINGS[name](refs, x), SPELLINGS[name](torch, x))
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_an_argument_of_the_wrong_type_is_a_type_error(name):
+    with pytest.raises(TypeError, match="argument"):
+        MISTAKES[name](refs, torch.ones(2, 3))
