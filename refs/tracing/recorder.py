@@ -59,6 +59,7 @@ _NOT_THE_USER = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     contextlib.__file__,
 )
+_DEMO = os.path.join(_ROOT, "nvprims", "demo.py")  # it stands for a user's code
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -68,7 +69,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def _user_line() -> str:
     frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+    while frame is not None and (name := frame.f_code.co_filename).startswith(_NOT_THE_USER) and name != _DEMO:
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -16,7 +16,7 @@ def test_the_demo_shows_prims_and_kernels_and_agrees_with_eager(capsys, device):
     printed = capsys.readouterr().out
     assert printed.count("match eager") == 2
     assert "prims.rsqrt" in printed
-    assert "--- kernel" in printed
+    assert "--- kernel" in printed and f"from      {demo.__file__}:" in printed
     assert ("speed-up" if device == "cuda" else "NVRTC compiled") in printed
 
 
