@@ -26,7 +26,7 @@ def settle(graph: Graph, options: Options) -> Graph:
     if graph.settled:
         return graph
     like_eager = options.numerics == "eager"
-    graph = graph if like_eager else rounding.quick_draws(graph)
+    graph = graph if like_eager or options.eager_masks else rounding.quick_draws(graph)
     if options.executor == "aten":
         return graph
     return rounding.settle(graph if like_eager else pad_matmuls(graph), like_eager)

@@ -28,8 +28,9 @@ def _start_build(code: Code, resident: int, target: Target) -> Callable[[], Laun
         if built.local_bytes <= _SPILL_BYTES or resident == 1:
             return built.launch
         heading = f"NV_KERNEL({code.threads}, {{}})"
-        text = code.text.replace(heading.format(resident), heading.format(resident - 1))
-        return _start_build(replace(code, text=text), resident - 1, target)()
+        fewer = resident * 2 // 3
+        text = code.text.replace(heading.format(resident), heading.format(fewer))
+        return _start_build(replace(code, text=text), fewer, target)()
 
     return wait
 

@@ -1,5 +1,6 @@
 """Turns a plan into one straight-line Python function, so that a call does nothing but allocate, pack and launch."""
 
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from executors.cuda.parameters import Parameter
 from executors.plan import Launch, Plan
 from executors.program import Run
 from executors.runtime.target import Target
-from executors.torch_hooks import plain_calls
+from executors.torch_hooks import address_of, plain_calls
 from prims.graph import PICK, Node, Update
 from prims.layout import same_strides
 from prims.library import call as library_call
@@ -37,7 +38,7 @@ class _Function:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
         self.scope: dict[str, Any] = {"empty": target.empty, "current_stream": target.stream, "declare": target.declare}
-        self.scope |= {"seed_fields": _seed_fields, "as_planned": _as_planned}
+        self.scope |= {"seed_fields": _seed_fields, "as_planned": _as_planned, "address": address_of}
         self.names: dict[Node, str] = {node: f"x{i}" for i, node in enumerate(plan.graph.inputs)}
         self.supplied = {node: i for i, node in reversed(list(enumerate(plan.graph.outputs)))}
         self.lines: list[str] = []
@@ -92,7 +93,7 @@ class _Function:
 
     def parameter(self, parameter: Parameter) -> str:
         if parameter.kind == "pointer":
-            return f"{self.buffer(parameter.source)}.data_ptr()"
+            return f"address({self.buffer(parameter.source)})"
         if parameter.kind == "seed":
             return f"*seed_fields({self.buffer(parameter.source)})"
         if parameter.kind == "host":
@@ -173,5 +174,7 @@ def _inside(manager: str, lines: list[str]) -> list[str]:
 
 
 def _deliver(results: list[torch.Tensor], out: Any) -> list[torch.Tensor]:
+    if all(map(operator.is_, results, out)):
+        return results
     with plain_calls():
         return [made if given is None or given is made else given.copy_(made) for made, given in zip(results, out)]

@@ -1,7 +1,7 @@
 """From a graph to the launches and PyTorch calls that compute it, in order. Nothing here needs a GPU."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
@@ -13,6 +13,7 @@ from executors.cuda.kernel import Template, write_kernel
 from executors.cuda.source import Source, complete, struct_bytes
 from executors.fusion.boundaries import Boundaries, choose_boundaries
 from executors.fusion.groups import Fuser, Group, in_order
+from executors.fusion.hindsight import not_worth_storing, worth_turning
 from executors.fusion.prepare import FINISH, Partial, prepare
 from executors.fusion.stage import Stage, stages_of
 from executors.program import Kernel
@@ -76,7 +77,7 @@ class _Planner:
         self.misaligned |= {node for node, memory in prepared.aliases.items() if memory in self.misaligned}
         self.jobs: dict[Group, Job] = {}
 
-    def group(self, boundaries: Boundaries) -> list[Group]:
+    def group(self, boundaries: Boundaries, alone: Collection[Node] = ()) -> list[Group]:
         """Merges all but the stages that finish split reductions, and returns those."""
         graph, finishes = self.prepared.graph, []
         self.required = boundaries.required
@@ -88,6 +89,7 @@ class _Planner:
             elif node in self.memory and node.prim is not INPUT:
                 for stage in stages_of(node, self.prepared.unrolled)[node in self.prepared.aliases :]:
                     group = self.fuser.add(stage)
+                    group.closed |= node in alone
                     finishes += [group] * (node.prim is FINISH)
         for update in graph.updates:
             generated = update.target.spec.device == self.device and update.target.dtype in STORAGE
@@ -97,17 +99,12 @@ class _Planner:
         self.fuser.merge_all()
         return finishes
 
-    def wasted(self, guessed: set[Node]) -> set[Node]:
-        """Those that got a kernel of their own, though just one other reads them."""
-        alone = [g for g in self.fuser.live() if len(g.stages) == 1 and g.stages[0].node in guessed]
-        readers = Counter(earlier for g in self.fuser.live() for earlier in {other.current for other in g.after})
-        return {group.stages[0].node for group in alone if readers[group] == 1}
-
     def fuse(self) -> None:
         boundaries = choose_boundaries(self.prepared)
         finishes = self.group(boundaries)
-        if unshared := self.wasted(boundaries.guessed):
-            finishes = self.group(choose_boundaries(self.prepared, unshared))
+        unshared, turned = not_worth_storing(self.fuser, boundaries.guessed), worth_turning(self.fuser)
+        if unshared or turned:
+            finishes = self.group(choose_boundaries(self.prepared, unshared, turned), turned)
         if finishes:  # their sizes follow from the schedules of the kernels that they finish
             self.find_stored()
             for group in self.fuser.live():

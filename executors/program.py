@@ -17,6 +17,7 @@ class Options:
     strict: bool = False
     numerics: Literal["default", "eager"] = "default"
     autotune: int | None = None  # how many schedules to try for each kernel: None for no tuning, 0 for all
+    eager_masks: bool = False  # whether dropout draws as eager does even under the default numerics
 
 
 @dataclass(frozen=True)

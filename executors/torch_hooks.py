@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+address_of = torch._C.TensorBase.data_ptr  # torch's own, whatever is patched onto Tensor
+
 
 @contextmanager
 def plain_calls() -> Iterator[None]:

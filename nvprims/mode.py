@@ -1,5 +1,6 @@
 """`TorchRefsNvfuserMode`: unmodified eager code, fused by deferring it. Whatever is read has been computed."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -7,9 +8,11 @@ from functools import partial
 from typing import Any, Literal
 
 from executors.names import parse_options
+from executors.program import Fallback
 from nvprims.compat import lower
 from nvprims.deferred import barriers
 from nvprims.deferred.interceptor import Interceptor, as_fallback
+from nvprims.deferred.payoff import Round
 from nvprims.deferred.replay import Plan
 from nvprims.deferred.torch_hooks import count_modes, mode_at
 from nvprims.report import Report
@@ -17,13 +20,15 @@ from nvprims.skipping import Skips
 
 MIN_BYTES = 8 << 20  # an H100 moves this in 3 µs, which is less than a launch costs, fused or not
 MAX_LOG = 100_000
+_LEFT_ALONE = Fallback("the whole block", "fusing it saved less than intercepting it cost; give min_bytes to insist")
 
 
 class TorchRefsNvfuserMode:
     """Fuses the eager code inside the block, `backward()` and optimizer steps included.
 
     Operations return ordinary tensors at once, and fused kernels fill them before anything reads them. A call that
-    reads and writes fewer than `min_bytes` in all runs eagerly, unless it uses a deferred result. `skip_ops` names
+    reads and writes fewer than `min_bytes` in all runs eagerly, unless it uses a deferred result. If it is not given,
+    it is 8 MiB, and a long block whose fusion does not pay runs eagerly from its third run on. `skip_ops` names
     calls to leave to PyTorch, such as `"torch.sin"`, `"aten.sin.default"` or `"prims.sin.default"`. With `strict`,
     any other call that kernels cannot compute raises `Unsupported`. `numerics="eager"` rounds after every operation.
 
@@ -35,13 +40,15 @@ class TorchRefsNvfuserMode:
         strict: bool = False,
         skip_ops: Iterable[str] = (),
         executor: str = "nvprims",
-        min_bytes: int = MIN_BYTES,
+        min_bytes: int | None = None,
         numerics: Literal["default", "eager"] = "default",
     ) -> None:
+        self._options = parse_options(executor, strict, numerics)
+        self._judges = min_bytes is None and self._options.executor == "nvprims" and not self._options.strict
+        min_bytes = MIN_BYTES if min_bytes is None else min_bytes
         if isinstance(min_bytes, bool) or not isinstance(min_bytes, (int, float)) or not min_bytes >= 0:
             raise ValueError(f"min_bytes must be a number of at least 0, not {min_bytes!r}")
-        self._options, self._min_bytes = parse_options(executor, strict, numerics), min_bytes
-        self._skips = Skips(skip_ops)
+        self._min_bytes, self._skips = min_bytes, Skips(skip_ops)
         self._log: deque[tuple[int, Any]] = deque(maxlen=MAX_LOG)
         self._blocks: list[tuple[Interceptor, ExitStack]] = []
 
@@ -67,6 +74,14 @@ class TorchRefsNvfuserMode:
         skips = self._skips
         interceptor = Interceptor(self._options, self._min_bytes, skips, self._log.append, partial(lower, skips))
         with ExitStack() as stack:
+            if self._judges and not count_modes():
+                caller = sys._getframe(1)
+                this = Round((caller.f_code, caller.f_lasti))
+                stack.callback(lambda: this.finish(interceptor.calls, interceptor.queue.saved_bytes))
+                if this.left_alone:
+                    self._log.append((-1, _LEFT_ALONE))
+                    self._blocks.append((interceptor, stack.pop_all()))
+                    return self
             for outer in map(mode_at, range(count_modes())):
                 if isinstance(outer, Interceptor):
                     outer.queue.flush()

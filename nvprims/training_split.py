@@ -4,6 +4,7 @@ The choice is a minimum cut by bytes moved. It is made on the tensors that own m
 again, and costs what its root costs.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -63,12 +64,24 @@ def _carried(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
     return carried, links
 
 
+def _taps(nodes: Sequence[Node]) -> set[Node]:
+    """The views through which a sliding window reads a tensor many times over."""
+    views: dict[Node, set[Node]] = defaultdict(set)
+    for node in nodes:
+        for operand in node.operands if node.root is node else ():
+            if operand.prim is prims.slice_in_dim:
+                views[operand.root].add(operand)
+    windows = (taps for root, taps in views.items() if len(taps) >= 8 and sum(t.numel for t in taps) > root.numel)
+    return set().union(*windows)
+
+
 def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[Node]) -> set[Node]:
     """The roots that backward computes besides `late`."""
     done = set(forward.nodes)
     wanted = {operand.root for node in late for operand in node.operands} - late
     carried, links = _carried(forward.nodes)
     in_memory = {operand.root for node in forward.nodes if is_call(node) for operand in node.operands} | carried
+    taps = _taps(forward.nodes)
     returned = {node.root for node in forward.outputs}
     in_memory |= returned
     for_calls = {operand.root for node in late if is_call(node) for operand in node.operands}
@@ -90,6 +103,8 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
         else:
             for operand in node.operands:
                 network.connect(exits[operand.root], entries[node])
+            if reads := sum(operand.nbytes for operand in node.operands if operand in taps):
+                network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * reads)
             if node in for_calls and node.operands:  # backward would have to write it out, then read it
                 network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * 2 * node.nbytes)
         if node in wanted:

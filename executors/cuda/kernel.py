@@ -19,6 +19,7 @@ import torch
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Scope, Writer, spread, vector_type, without
 from executors.cuda.segment import Segment, Work, accumulator_type, write_one
+from executors.fusion.prepare import FINISH
 from executors.fusion.spaces import extent
 from executors.lowering.index import ZERO, Axis, Index, Quotient
 from executors.lowering.terms import Term, reachable
@@ -57,6 +58,8 @@ class _Kernel:
         reach += [term.index.high for term in self.terms if term.index and term.op != "load"]
         reach += [atom.inner.high for index in indices for atom in index.atoms() if type(atom) is Quotient]
         reach += [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
+        merged = [stage.sources[0] for stage in problem.stages if stage.node.prim is FINISH]
+        reach += [partial.args[0].numel for partial in merged if partial.args[2].startswith("Arg")]  # its positions
         wide = max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
         self.parameters = Parameters("long long" if wide else "int")
 
@@ -371,7 +374,8 @@ class _Kernel:
                 writer.line(f"nv::Scan<{accumulator_type(total)}, {s.lanes}> {row.names[total]}{{{scratch}}};")
             for k, segment in enumerate(self.segments):
                 work = Work(work.stores, work.accumulators, keeps[k][number])
-                with self._chunks(segment, work, row) if s.hold == "stream" and k == 0 else nullcontext(row) as scope:
+                streams = s.hold == "stream" and k == 0
+                with self._chunks(segment, work, row, number % 2 == 1) if streams else nullcontext(row) as scope:
                     segment.run(work, scope, self.row_ok, self.body.segment_lanes)
             if totals:
                 self._combine([row.names[total] for total in totals])
@@ -389,7 +393,8 @@ class _Kernel:
             writer.line("nv::cluster_wait();")
 
     @contextmanager
-    def _chunks(self, segment: Segment, work: Work, row: Scope) -> Iterator[Scope]:
+    def _chunks(self, segment: Segment, work: Work, row: Scope, backwards: bool) -> Iterator[Scope]:
+        """Every second pass runs `backwards`, to start with what is still in the L2 cache."""
         s = self.schedule
         segment.held.clear()
         needed = reachable(self._ends(work), segment.at_hand)
@@ -398,9 +403,11 @@ class _Kernel:
         has_part = s.parts > 1 or not self.spaces.rows
         stride = self.parameters.size(size * s.parts)
         self.writer.line("#pragma unroll 1")
-        with self.writer.block(
-            f"for (Index chunk = {f'part * {size}' if has_part else 0}; chunk < {segment.count}; chunk += {stride})"
-        ):
+        first, end = f"part * {size}" if has_part else "0", segment.count
+        if backwards:
+            first += f" + ({end} - 1 - {first}) / {stride} * {stride}"
+        step = f"chunk {'-' if backwards else '+'}= {stride}"
+        with self.writer.block(f"for (Index chunk = {first}; (Unsigned)chunk < (Unsigned){end}; {step})"):
             scope = row.child()
             self._fetch(segment, self._declare(segment, [t for t in self.fetched[0] if t in needed], scope), scope)
             yield scope

@@ -185,8 +185,8 @@ class Segment:
             elif not self.varies(term, scope):
                 if not any(other in elements for other in reachable([term], scope.names.__contains__)):
                     self.compute_once([term], scope)
-            elif term.op in ("load", "random") and (text := self._read_whole(term, scope)):
-                elements[term] = scope.define(vector_type(term, self.vector), "x", text) + "[i]"
+            elif term.op in ("load", "random") and (whole := self._read_whole(term, scope)):
+                elements[term] = scope.define(vector_type(term, self.vector), "x", whole) + "[i]"
         return elements
 
     def _read_whole(self, term: Term, scope: Scope) -> str | None:

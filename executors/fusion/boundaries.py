@@ -48,12 +48,12 @@ def _narrowest(node: Node) -> Node:
     return node
 
 
-def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = ()) -> Boundaries:
-    """`unshared` nodes are known to have all their users in one kernel."""
+def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wanted: Collection[Node] = ()) -> Boundaries:
+    """A first plan has shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
     graph, external = prepared.graph, prepared.external
     given = {*external, *(node for node in graph.nodes if node.prim is INPUT)}
     required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
-    stored = required | {value for _, value in graph.updates}
+    stored = required | set(wanted) | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
     spread: set[Node] = set()  # broadcast to many times their size
     for node in graph.nodes:
@@ -114,7 +114,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = ()) -> Bo
             or (node in spread and (node in costly or operations > 32))
         ):
             keep(node)
-        elif times > 1 and 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes and node not in unshared:
+        elif 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes and node not in unshared:
             keep(node)
             guessed.add(node)
     return Boundaries([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)

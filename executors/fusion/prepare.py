@@ -124,6 +124,8 @@ def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Proper
         return "row"
     if run < min(length, 32):  # across the memory order
         return "split" if length > (HELD_ACROSS if reused else 2 * UNROLL_LIMIT) else "row"
+    if spaces.is_poor_run(run) and length >= 32 * run:
+        return "split"
     if length >= spaces.LARGE and node.numel * properties.max_cluster < properties.multiprocessors:
         return "split"
     return "split" if run < length and not reused else "row"  # a parameter's gradient can then join a row kernel
@@ -177,8 +179,8 @@ class _Rewriter:
             source, dim, combine = node.args
             if not needs_pieces(source.shape, dim):
                 return node
-            wide = self.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
-            return self.cast(scan_in_pieces(wide, dim, combine, self.make), node.dtype)
+            source = self.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
+            return self.cast(scan_in_pieces(source, dim, combine, self.make), node.dtype)
         if node.prim is prims.scatter:
             base, indices, source, combine = node.args
             if source.numel == 0:

@@ -14,6 +14,8 @@ from executors.lowering.index import ZERO, Axis
 
 LARGE = 2**16  # elements; below this a launch costs more than any poor order of access
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
+LONG_RUN = 16384  # elements that fill their blocks, however the last is left
+SHORT_RUN = 128  # elements; a shorter run that is no multiple of 4 wastes much of each access
 MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
 
 
@@ -49,6 +51,11 @@ class Spaces:
 
 def extent(axes: Sequence[Axis] | frozenset[Axis]) -> int:
     return prod(axis.extent for axis in axes)
+
+
+def is_poor_run(length: int) -> bool:
+    """Whether a reduction over many such runs had better treat them as columns."""
+    return length < MIN_SEGMENT or (length < SHORT_RUN and length % 4 != 0)
 
 
 def _rolled(axes: frozenset[Axis]) -> frozenset[Axis]:
@@ -116,7 +123,9 @@ def divide(stages: Sequence[Stage]) -> Spaces:
             along = unit_axis(read)
             crosses = along in axes and along != order[-1] and order[-1] in read.index.axes
             if crosses and along is not None and read.elements * 8 >= extent(axes) and along.extent % 2 == 0:
-                return _transposed(order, along, lead, read)
+                tiles = _transposed(order, along, lead, read)
+                if extent(tiles.inner) > 4:  # else one vector spans several rows, and reads a window of each column
+                    return tiles
         small = [read for read in reads if order[-1] in read.index.axes and read.elements * 64 <= extent(axes)]
         rows = axes.difference(*(read.index.axes for read in small))
         per_point = [sum(a.buffer.dtype.itemsize for a in set(reads) if (a in small) is kind) for kind in (True, False)]
@@ -125,6 +134,10 @@ def divide(stages: Sequence[Stage]) -> Spaces:
             inner = frozenset(order[last_row + 1 :])
             if extent(inner) >= 32 and extent(inner) % 8 == 0:  # each thread then loads its columns' operands once
                 return spaces(rows, inner)
+        for count in range(1, len(order)):
+            run = frozenset(order[-count:])
+            if extent(run) >= LONG_RUN and sum(run.isdisjoint(r.index.axes) and r.elements > 1 for r in set(reads)) > 2:
+                return spaces(frozenset(), run)  # what is constant along it is then worked out once by each thread
     return spaces(frozenset(), axes)
 
 
@@ -154,7 +167,7 @@ def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: lis
         if axis not in common:
             break
         trailing.append(axis)
-    if not partials or extent(trailing) >= MIN_SEGMENT or len(trailing) == len(common):
+    if not partials or not is_poor_run(extent(trailing)) or len(trailing) == len(common):
         return axes - common, common
     rows = common.difference(trailing)
     return rows, axes - rows
@@ -169,5 +182,7 @@ def _check_partials(spaces: Spaces, partials: list[Stage], beside_rows: bool) ->
         form = spaces.partial_form(stage)
         if form == "segment" and not spaces.by_segment(stage):
             raise Refusal("one sums over axes that the other's rows cut across")
+        if form == "column" and beside_rows and spaces.batch and is_poor_run(extent(spaces.inner)):
+            raise Refusal("the rows that share column sums are short and far apart")
         if form == "column" and beside_rows and extent(spaces.inner) > MAX_COLUMNS:
             raise Refusal("the row is too long to keep its column sums in registers")

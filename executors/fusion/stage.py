@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd, prod
 
 import torch
@@ -49,7 +50,7 @@ class Stage:
     operations: int = 0
     checks: bool = False  # whether it checks an index that comes from data
 
-    @property
+    @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.point))
 
@@ -59,7 +60,7 @@ class Stage:
             return ()
         return (0,) if self.node.prim is FINISH else self.node.args[1]
 
-    @property
+    @cached_property
     def reduced(self) -> frozenset[Axis]:
         return frozenset().union(*(self.point[dim].axes for dim in self.dims))
 
@@ -72,7 +73,7 @@ class Stage:
             return self.node.args[2] if self.node.prim is FINISH else (self.node.args[2],)
         return (self.node.args[0],)
 
-    @property
+    @cached_property
     def write(self) -> Access:
         """For a partial, within one slot. A scatter has none that is known."""
         kept = tuple(index for dim, index in enumerate(self.point) if dim not in self.dims)

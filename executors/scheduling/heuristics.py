@@ -4,12 +4,12 @@ A memory-bound kernel needs two things: about 32 KB of loads in flight on every 
 once. So rows stay on chip for as long as they fit, first in registers, then in shared memory, then across a cluster.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import log2
 
 from executors.runtime.target import Properties
-from executors.scheduling.problem import Problem
+from executors.scheduling.problem import MAX_WRITTEN_OUT, Problem
 from executors.scheduling.schedule import Schedule
 
 
@@ -19,18 +19,20 @@ class Tuning:
 
     threads: int = 128  # in a block, where nothing asks for more
     flight_bytes: int = 32  # that an elementwise thread loads before it computes
-    row_elements: int = 32  # of a row, that a thread keeps in registers
+    row_bytes: int = 64  # of a row's inputs, that a thread keeps in registers
     register_row: int = 8192  # the longest row kept in registers, in elements
-    shared_bytes: int = 57344  # of a row, that a block holds if a cluster can take the rest
-    shared_threads: int = 256
-    stream_threads: int = 256
+    shared_bytes: int = 65536  # of a row, that each block of a cluster holds
+    shared_threads: int = 128  # in a block of a cluster
+    stream_threads: int = 512
     stream_bytes: int = 64  # that a streaming thread has in flight
-    waves: int = 4  # blocks for each multiprocessor that a streamed row or column is cut into
+    waves: int = 16  # blocks for each multiprocessor that the sum of a few long rows is cut into
+    column_threads: int = 256
     column_lanes: int = 32
     column_elements: int = 16  # of a row, for which a thread also keeps column sums
     ring_depth: int = 3
-    tile_lanes: int = 16  # along a transposed tile
-    loop_rows: int = 16  # that an elementwise thread handles with one set of column operands
+    tile_lanes: int = 8  # along a transposed tile
+    across_elements: int = 32  # of a row that lies across memory, that a thread keeps
+    loop_rows: int = 4  # that an elementwise thread handles with one set of column operands
 
 
 DEFAULT = Tuning()
@@ -54,10 +56,14 @@ def _clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))
 
 
+def _shared_room(device: Properties, resident: int) -> int:
+    return min(device.shared_per_multiprocessor // resident, device.shared_per_block) - _SCRATCH
+
+
 def _vectorised(problem: Problem, may_peel: bool) -> Schedule:
-    if may_peel and problem.ragged_vector > problem.vector and problem.width >= 16 * problem.ragged_vector:
-        return Schedule(vector=problem.ragged_vector, ragged=True)
-    return Schedule(vector=problem.vector)
+    """The edges that peeling leaves must stay a small part of the row."""
+    peeled = min(problem.ragged_vector, floor_power(problem.width // 12))
+    return Schedule(peeled, ragged=True) if may_peel and peeled > problem.vector else Schedule(problem.vector)
 
 
 def _all_rows(schedule: Schedule, problem: Problem) -> Schedule:
@@ -72,16 +78,16 @@ def _best_lanes(vectors: int, most: int) -> int:
     return lanes
 
 
-def _fit(vectors: int, steps: int, least: int, most: int) -> tuple[int, int]:
+def _fit(vectors: int, steps: int, most: int, extra: Callable[[int, int], float] = lambda *_: 0) -> tuple[int, int]:
     """Lanes and steps that cover a row with few idle, in about so many steps. Lanes are part of a warp, or warps."""
 
-    def cost(lanes: int) -> float:
-        taken = ceil_div(vectors, lanes)
-        return lanes * taken / vectors + 0.3 * abs(log2(taken / steps)) + 0.04 * (lanes != ceil_power(lanes))
+    def cost(option: tuple[int, int]) -> float:
+        lanes, taken = option
+        awkward = 0.2 * (lanes != ceil_power(lanes)) + 0.2 * max(0, log2(min(8, floor_power(vectors)) / lanes))
+        return lanes * taken / vectors + 0.2 * abs(log2(taken / steps)) + awkward + extra(lanes, taken)
 
-    options = [n for n in (1, 2, 4, 8, 16, *range(32, most + 1, 32)) if n >= min(least, floor_power(vectors))]
-    lanes = min((n for n in options if ceil_div(vectors, n) <= steps + steps // 2 or n == options[-1]), key=cost)
-    return lanes, ceil_div(vectors, lanes)
+    options = [(lanes, ceil_div(vectors, lanes)) for lanes in (1, 2, 4, 8, 16, *range(32, most + 1, 32))]
+    return min([option for option in options if option[1] < 2 * steps + 2] or options[-1:], key=cost)
 
 
 def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
@@ -92,7 +98,10 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
         vectors = problem.width // base.vector
         steps = _clamp(floor_power(tuning.flight_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
         steps = min(steps, floor_power(_UNROLLED_OPERATIONS // (problem.operations * base.vector)))
-        return replace(base, lanes=tuning.threads, steps=steps, tiles=ceil_div(vectors, tuning.threads * steps))
+        # Left alone, NVRTC gives a longer formula over half precision more registers than it needs.
+        resident = max(1, 1280 // tuning.threads) if base.vector == 8 and 24 < problem.operations < 80 else 1
+        tiles = ceil_div(vectors, tuning.threads * steps)
+        return replace(base, lanes=tuning.threads, steps=steps, tiles=tiles, resident=resident)
     vectors = problem.width // problem.vector
     if problem.spaces.transposed:
         along = problem.spaces.rows[-1].extent
@@ -113,32 +122,40 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
 
 def _columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Sums down the rows, with no row reduction: as many blocks as are resident at once, each with many rows."""
-    vectors = problem.width // problem.vector
-    lanes = _best_lanes(vectors, tuning.column_lanes)
-    height, tiles = tuning.stream_threads // lanes, ceil_div(vectors, lanes)
+    vectors, threads = problem.width // problem.vector, tuning.column_threads
+    lanes = _best_lanes(vectors, min(tuning.column_lanes, threads))
+    height, tiles = threads // lanes, ceil_div(vectors, lanes)
     per_row = max(problem.read_bytes, 2) * problem.vector
     unroll = _clamp(floor_power(tuning.stream_bytes // per_row), 1, 8)
-    registers = (
-        24 + problem.columns * problem.vector + per_row * unroll // 4 + problem.small_bytes * problem.vector // 4
-    )
-    resident = _clamp(
-        device.registers_per_multiprocessor // (tuning.stream_threads * (registers + 16)), 1, tuning.waves
-    )
-    blocks = resident * device.multiprocessors // (tiles * problem.batch)
-    row_blocks = _clamp(blocks, 1, ceil_div(problem.rows, 2 * height * unroll))
-    return Schedule(problem.vector, lanes, 1, 1, tiles, height, unroll, row_blocks, resident=resident)
+    registers = 40 + ((4 * problem.columns + problem.small_bytes) * problem.vector + per_row * unroll) // 4
+    resident = _clamp(device.registers_per_multiprocessor // (threads * registers), 1, 4)
+    room, across = resident * device.multiprocessors, tiles * problem.batch
+    row_blocks = room // across if room % across < room // 5 else 4 * room // across  # a full wave, or several
+    row_blocks = _clamp(row_blocks, 1, ceil_div(problem.rows, 2 * height * unroll))
+    schedule = Schedule(problem.vector, lanes, 1, 1, tiles, height, unroll, row_blocks, resident=resident)
+    depth = min(tuning.ring_depth, _shared_room(device, resident) // (threads * per_row))
+    return replace(schedule, hold="shared", depth=depth) if unroll == 1 and depth > 1 < problem.vector else schedule
 
 
 def _rows_and_columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Resident blocks stride over the rows, prefetching some, and keep the column sums in registers."""
-    vectors = problem.width // problem.vector
-    lanes, steps = _fit(vectors, max(1, tuning.column_elements // (problem.vector * problem.unrolled)), 4, 512)
-    height = max(1, 256 // lanes)
-    registers = 56 + steps * problem.vector * (problem.columns + 2 * problem.unrolled)
-    resident = _clamp(device.registers_per_multiprocessor // (lanes * height * max(registers, 128)), 1, 4)
-    row_bytes = max(problem.read_bytes, 1) * problem.vector * steps * lanes * height
-    room = min(device.shared_per_multiprocessor // resident, device.shared_per_block) - _SCRATCH
-    depth = min(tuning.ring_depth, room // row_bytes)
+
+    def blocks(lanes: int, steps: int) -> tuple[int, int]:
+        """A block's height, and how many are resident. The count of registers is fitted to NVRTC's."""
+        height = max(1, tuning.column_threads // lanes if lanes == ceil_power(lanes) else tuning.threads // lanes)
+        registers = 48 + steps * problem.vector * (problem.columns + problem.operations / 40)
+        return height, min(int(device.registers_per_multiprocessor / (lanes * height * max(registers, 80))), 4)
+
+    def shortage(lanes: int, steps: int) -> float:
+        height, resident = blocks(lanes, steps)
+        return 0.8 * max(0, 1 - lanes * height * resident / 512)
+
+    heavy = problem.operations > 80  # then one vector a thread is best, as its column operands stay in registers
+    target = max(1, tuning.column_elements // (problem.vector * problem.unrolled * (1 + heavy)))
+    lanes, steps = _fit(problem.width // problem.vector, target, 512, shortage)
+    height, resident = blocks(lanes, steps)
+    resident, row_bytes = max(resident, 1), max(problem.read_bytes, 1) * problem.vector * steps * lanes * height
+    depth = min(tuning.ring_depth, _shared_room(device, resident) // row_bytes)
     row_blocks = _clamp(resident * device.multiprocessors // problem.batch, 1, ceil_div(problem.rows, height))
     schedule = Schedule(problem.vector, lanes, steps, height=height, row_blocks=row_blocks, resident=resident)
     return replace(schedule, hold="shared", depth=depth) if depth > 1 and problem.vector > 1 else schedule
@@ -149,63 +166,76 @@ def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     height = min(32, ceil_power(problem.rows))
     while height > 8 and problem.rows < height * device.multiprocessors:
         height //= 2
-    lanes = _clamp(ceil_power(ceil_div(problem.width, 8)), 1, 512 // height)
-    height = max(height, tuning.threads // lanes)
-    steps = ceil_div(problem.width, lanes)
-    schedule = (
-        Schedule(1, lanes, steps, height=height) if steps <= 16 else Schedule(1, lanes, 8, height=height, hold="stream")
+    plenty = problem.rows * problem.width >= 1024 * device.multiprocessors * tuning.across_elements
+    elements = tuning.across_elements if plenty and problem.read_bytes <= 4 else 8
+    lanes = _clamp(ceil_power(ceil_div(problem.width, elements)), 1, 512 // height)
+    schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), height=max(height, tuning.threads // lanes))
+    return _all_rows(
+        schedule if schedule.steps <= max(elements, 16) else replace(schedule, steps=8, hold="stream"), problem
     )
-    return _all_rows(schedule, problem)
 
 
 def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
+    """A cluster's barriers cost more than wide blocks do, so it is only as large as fills the device."""
     steps = _clamp(floor_power(tuning.stream_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
-    lanes, rows = tuning.stream_threads, problem.rows * problem.batch
-    most = max(1, problem.width // (2 * base.vector * lanes * steps))
-    parts = _clamp(ceil_div(tuning.waves * device.multiprocessors, rows), 1, most)
+    rows, chunks = problem.rows * problem.batch, problem.width // (2 * base.vector * steps)
+    lanes = _clamp(floor_power(chunks), 32, tuning.stream_threads // (1 if problem.reductions else 2))
     schedule = replace(base, lanes=lanes, steps=steps, hold="stream", row_blocks=problem.rows)
+    most = max(1, chunks // lanes)
     if not problem.reductions:
-        return replace(schedule, tiles=parts)
-    return replace(schedule, cluster=min(ceil_power(parts), floor_power(most), device.max_cluster))
+        return replace(schedule, tiles=_clamp(ceil_div(tuning.waves * device.multiprocessors, rows), 1, most))
+    filling = ceil_power(ceil_div(device.multiprocessors * 7 // 8, rows))
+    return replace(schedule, cluster=min(filling, floor_power(most), device.max_cluster))
+
+
+def _in_registers(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
+    vectors, per_vector = problem.width // base.vector, max(problem.read_bytes, 2) * base.vector
+    steps = min(
+        tuning.row_bytes // (per_vector * problem.unrolled), MAX_WRITTEN_OUT // (problem.operations * base.vector)
+    )
+    lanes, _ = _fit(vectors, _clamp(steps, 1, 8), 1024)
+    if problem.rows * problem.batch < 2 * device.multiprocessors:  # too few, so each is spread as wide as it goes
+        lanes = max(lanes, min(ceil_power(vectors), 256))
+    schedule = replace(base, lanes=lanes, steps=ceil_div(vectors, lanes), height=max(1, tuning.threads // lanes))
+    if schedule.steps * per_vector <= 64 and problem.operations <= 48 and problem.small_bytes and base.vector == 8:
+        schedule = replace(schedule, resident=1024 // schedule.threads)  # or small operands are all loaded early
+    return _all_rows(schedule, problem)
+
+
+def _in_shared(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule | None:
+    """While one block loads, another must be there to compute and store."""
+    vectors, per_vector = problem.width // base.vector, problem.read_bytes * base.vector
+    rows, size, cluster = problem.rows * problem.batch, vectors * per_vector, 1
+    if size > min(_shared_room(device, 2) * 15 // 16, 2 * tuning.shared_bytes):
+        cluster = min(ceil_power(ceil_div(size, tuning.shared_bytes)), device.max_cluster)
+        if not problem.writes_rows:  # an online first pass, and a second from the L2 cache, need fewer barriers
+            return None
+    while cluster < device.max_cluster and rows * cluster < device.multiprocessors and vectors > 512 * cluster:
+        cluster *= 2
+    share = ceil_div(vectors, cluster)
+    resident = device.shared_per_multiprocessor // (share * per_vector + _SCRATCH)
+    lanes = tuning.shared_threads * (2 if cluster == 1 or base.vector < 8 and per_vector < 16 else 1)
+    lanes = _clamp(ceil_power(share), 32, min(lanes * (2 if resident <= 2 else 1), 1024))
+    steps = ceil_div(share, lanes)
+    if steps * lanes * per_vector > _shared_room(device, 2 if device.max_cluster > 1 else 1):
+        return None
+    resident = _clamp(resident, 1, 1024 // lanes)
+    return replace(
+        base, lanes=lanes, steps=steps, cluster=cluster, hold="shared", row_blocks=problem.rows, resident=resident
+    )
 
 
 def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     base = _vectorised(problem, "segment" not in problem.forms)
-    vectors, rows = problem.width // base.vector, problem.rows * problem.batch
-    per_vector = max(problem.read_bytes, 2) * base.vector
     if problem.width <= tuning.register_row * (2 if "uniform" in problem.prims or base.vector == 1 else 1):
-        steps = _clamp(min(tuning.row_elements // base.vector, 4 * tuning.row_elements // per_vector), 1, 16)
-        lanes, _ = _fit(vectors, steps, 8, 1024)
-        if rows < 2 * device.multiprocessors:  # too few to fill the device, so each is spread as wide as it goes
-            lanes = max(lanes, min(ceil_power(vectors), 256))
-        schedule = replace(base, lanes=lanes, steps=ceil_div(vectors, lanes), height=max(1, tuning.threads // lanes))
-        return _all_rows(schedule, problem)
-    if problem.rereads and problem.read_bytes and per_vector >= 4 and base.vector > 1:
-        cluster = min(ceil_power(ceil_div(vectors * per_vector, tuning.shared_bytes)), device.max_cluster)
-        while cluster < device.max_cluster and rows * cluster < device.multiprocessors and vectors > 512 * cluster:
-            cluster *= 2
-        share = ceil_div(vectors, cluster)
-        resident = device.shared_per_multiprocessor // (share * per_vector + _SCRATCH)
-        lanes = tuning.shared_threads * (1 if resident >= 3 else 2 if resident == 2 else 4)
-        lanes = _clamp(ceil_power(share), 32, min(lanes, 1024))
-        steps = ceil_div(share, lanes)
-        if steps * lanes * per_vector + _SCRATCH <= device.shared_per_block:
-            resident = _clamp(resident, 1, 1024 // lanes)
-            return replace(
-                base,
-                lanes=lanes,
-                steps=steps,
-                cluster=cluster,
-                hold="shared",
-                row_blocks=problem.rows,
-                resident=resident,
-            )
-    return _streamed(base, problem, device, tuning)
+        return _in_registers(base, problem, device, tuning)
+    holds = problem.rereads and problem.read_bytes * base.vector >= 4 and base.vector > 1
+    return (_in_shared(base, problem, device, tuning) if holds else None) or _streamed(base, problem, device, tuning)
 
 
 def _scan(problem: Problem, tuning: Tuning) -> Schedule:
     vectors = problem.width // problem.vector
-    lanes = _clamp(ceil_power(ceil_div(vectors, 4)), min(8, ceil_power(vectors)), tuning.stream_threads)
+    lanes = _clamp(ceil_power(ceil_div(vectors, 4)), min(8, ceil_power(vectors)), 2 * tuning.threads)
     lanes, most = (1, 8) if problem.spaces.across else (lanes, 4)
     steps = ceil_div(vectors, lanes)
     schedule = Schedule(problem.vector, lanes, min(steps, most), height=max(1, tuning.threads // lanes))

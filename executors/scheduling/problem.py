@@ -10,7 +10,7 @@ from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis
 from prims.graph import Node, Origin, ancestors
 
-_COMPUTE_BOUND = 300  # operations for each point, beyond which vectors would only multiply the time to compile
+MAX_WRITTEN_OUT = 2048  # operations for one thread, beyond which more elements only multiply the time to compile
 _SPARSE = ("partial", "scatter")  # stages that write only some of their node
 
 
@@ -30,6 +30,7 @@ class Problem:
     unrolled: int  # points of the unrolled axes, which one thread computes together
     reductions: int
     rereads: bool  # whether the row is needed again after a reduction
+    writes_rows: bool  # whether it stores something as large as the domain
     columns: int  # float32 words of column accumulators for each point
     forms: frozenset[str]  # of its partial sums
     scans: bool
@@ -78,8 +79,8 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     vector, ragged_vector = _vectors(spaces, large + [w for w in writes if w.index.axes >= inner], misaligned)
     unrolled = len(list(assignments(frozenset().union(*(stage.axes for stage in stages)))))
     operations = sum(stage.operations for stage in stages)
-    if operations > _COMPUTE_BOUND * unrolled:
-        vector = ragged_vector = 1
+    while max(vector, ragged_vector) > 1 and operations * max(vector, ragged_vector) > MAX_WRITTEN_OUT * unrolled:
+        vector, ragged_vector = min(vector, max(ragged_vector // 2, 1)), max(ragged_vector // 2, 1)
     traffic: dict[Node, int] = {}
     for read in reads.values():
         traffic[read.buffer] = traffic.get(read.buffer, 0) + read.nbytes
@@ -102,6 +103,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         unrolled=unrolled,
         reductions=sum(stage.kind == "reduce" for stage in stages),
         rereads=any(read.buffer in small_results for stage in full for read in stage.reads),
+        writes_rows=any(write.index.axes >= inner for write in writes),
         columns=sum(
             len(list(assignments(stage.axes - stage.reduced))) * max(1, stage.node.dtype.itemsize // 4)
             for stage in partials

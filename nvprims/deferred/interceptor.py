@@ -43,7 +43,8 @@ class Interceptor(TorchDispatchMode):
         self.strict, self.min_bytes = options.strict, 0 if options.strict else min_bytes
         self.skips = skips if skips.names else None
         self.device_types = _DEVICE_TYPES[options.executor]
-        self.eager_random = options.numerics == "eager" and not options.strict
+        self.eager_random = not options.strict and (options.numerics == "eager" or min_bytes > 0)
+        self.calls = 0
         self.paused = 0  # by inner modes, and for good at the end of the block: other threads may keep the mode
 
     @classmethod
@@ -54,6 +55,7 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), describe_operator(op))
         observed = hooks.count_modes()
+        self.calls += not observed
         if operator.role is _METADATA and not (observed or types or kwargs):
             return operator.run(*args)
         kwargs = kwargs or {}
@@ -104,7 +106,7 @@ class Interceptor(TorchDispatchMode):
         queue = self.queue
         if call.device.type not in self.device_types:
             note = None if call.on_host_scalars else (operator, "the executor has no kernels for its device")
-        elif call.seeds and (self.eager_random or _is_capturing(call.device)):
+        elif call.seeds and (_is_capturing(call.device) or (self.eager_random and not _draws_as_eager(call))):
             return self._run_now(operator, args, kwargs, tensors, (operator, "it must draw as eager does"), True)
         elif call.written and not self.strict and _overlaps(call, tensors):
             note = (operator, "it writes to memory that it also reaches through another view")
@@ -171,6 +173,10 @@ def _find_call(
     if call is None:
         call = CALLS.store(signature, hooks.unobserved(probe, operator, function, args, kwargs, tensors, floats))
     return call, tensors, floats
+
+
+def _draws_as_eager(call: Call) -> bool:
+    return call.device.type == "cuda" and call.operator.op is torch.ops.aten.native_dropout.default
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -7,6 +7,7 @@ and no kernel writes it. Memory is followed by storage, so views need no record.
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import ref as weak
 
@@ -47,7 +48,9 @@ class Queue:
     """Autograd's threads share it, so hold `lock` to use it. `log` is told of each plan that runs."""
 
     def __init__(self, options: Options, log: Callable[[tuple[int, Plan | Fallback]], None]) -> None:
-        self.options, self.log, self.lock = options, log, threading.RLock()
+        # A checkpoint may be computed again outside the block, where eager draws the masks.
+        self.options, self.log, self.lock = replace(options, eager_masks=True), log, threading.RLock()
+        self.saved_bytes = 0  # of memory traffic, against eager's
         self._settings = (options.executor, options.strict, options.numerics)
         self.device: Any = None
         self.stream: Any = None
@@ -177,6 +180,7 @@ class Queue:
             if plan.pinned:
                 PLANS.store((key, _extents(inputs)), plan)
         self.log((self.task, plan))
+        self.saved_bytes += plan.saved_bytes
         inputs += plan.constants
         plan.program.run(inputs, out)
 

@@ -29,6 +29,7 @@ class Plan:
     program: Program
     constants: list[torch.Tensor]  # made by refs, never the caller's
     pinned: bool  # whether it holds only for these storage offsets and sizes
+    saved_bytes: int
 
 
 class _Replay(Tracer):
@@ -81,7 +82,9 @@ def build_plan(record: Sequence, inputs: list[torch.Tensor], live: Sequence[int]
             results.append(tracer.apply(prims.clone, (value, spec.strides)))  # so that it owns its memory
     graph = tracer.graph([results[number] for number in live])
     misaligned = [i for i, tensor in enumerate(tracer.tensors) if address_of(tensor) % 16]
-    return Plan(graph, compile_graph(graph, options, misaligned), tracer.tensors[len(inputs) :], tracer.pinned)
+    program = compile_graph(graph, options, misaligned)
+    saved = sum(call.nbytes for call in record if type(call) is Call) - sum(k.bytes_moved for k in program.kernels)
+    return Plan(graph, program, tracer.tensors[len(inputs) :], tracer.pinned, saved)
 
 
 def run_unfused(record: Sequence, inputs: list[torch.Tensor], out: dict[int, torch.Tensor]) -> None:

@@ -60,6 +60,7 @@ _METHODS = {
     f"aten.{name}": getattr(_C.TensorBase, name.partition(".")[0])
     for name in ("detach.default", "view.default", "t.default", "transpose.int", "unsqueeze.default", "permute.default")
 }
+_METHODS |= {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm")}
 
 
 def quickest_call(op: Any) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import nvprims
 
@@ -56,6 +57,7 @@ def test_backward_draws_the_mask_of_forward_between_its_reductions(numerics, dev
         assert (ours - right).float().norm() < 0.01 * right.float().norm()
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="eager draws otherwise on the CPU")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", INPUTS)
@@ -63,3 +65,13 @@ def test_eager_numerics_give_eagers_dropout(name, dtype):
     x = INPUTS[name](torch.randn(5_000_000, dtype=dtype, device="cuda"))
     ours = seeded(nvprims.jit(twice, numerics="eager", strict=True), x), torch.rand(4, device="cuda")
     torch.testing.assert_close(ours, (seeded(twice, x), torch.rand(4, device="cuda")), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="eager draws otherwise on the CPU")
+def test_a_checkpoint_made_in_the_mode_can_be_computed_again_outside_it():
+    x = torch.ones(4096, 2048, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    with nvprims.TorchRefsNvfuserMode() as mode:
+        y = checkpoint(lambda a: F.dropout(a * 3, 0.5), x, use_reentrant=False)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    assert len(mode.report.kernels) == 1

@@ -14,6 +14,8 @@ from executors.runtime.emulator import emulator_target
 from executors.runtime.target import BuildError
 from refs.tracing.tracer import Tracer
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def run(device, executor):
@@ -168,6 +170,11 @@ def test_more_than_two_billion_elements():
     x[-3] = 9
     y, where, total = nvprims.jit(lambda x: (x + 1, x.argmax(), x.sum()), strict=True)(x)
     assert (y[-3].item(), y[-1].item(), where.item(), total.item()) == (10, 2, len(x) - 3, len(x) + 8)
+
+
+def test_positions_past_two_billion_are_merged_in_64_bits():
+    kernels = nvprims.explain(torch.argmax, torch.empty(2**31 + 8, dtype=torch.uint8), executor="emulator").kernels
+    assert len(kernels) == 2 and all("using Index = long long;" in kernel.source for kernel in kernels)
 
 
 def traced(fn, *tensors):

@@ -61,6 +61,11 @@ CASES = {
     "scan": (lambda x: x.sin().cumsum(-1), [(5, 9000)], F32, False, 1, lambda s: s.hold == "stream" and s.lanes > 32),
     "scan_across": (lambda x: x.logcumsumexp(0), [(20, 300)], F32, False, 1, lambda s: s.lanes == 1),
     "scan_in_pieces": (lambda x: x.abs().cumsum(0), [(70001,)], F32, False, 3, lambda s: s.hold == "registers"),
+    "long_runs": (lambda x, a, b, c: (x - a) * b.exp() + c, [(5, 20001), (5, 1), (5, 1), (5, 1)], BF16, False, 1, lambda s: s.ragged and s.tiles == 10),
+    "short_odd_rows": (lambda x: x.softmax(-1), [(300, 49)], BF16, False, 1, lambda s: s.ragged and s.vector == 4),
+    "streamed_twice": (lambda x: F.layer_norm(x, x.shape[1:]), [(17, 300_008)], F32, False, 1, lambda s: s.hold == "stream" and s.cluster > 1),
+    "prefetched_columns": (lambda x, y, z: (x * y + z).sum(0), [(3000, 136)] * 3, BF16, False, 2, lambda s: s.depth > 1),
+    "odd_images": (lambda x: F.batch_norm(x, None, None, training=True), [(40, 64, 7, 7)], F32, True, 6, lambda s: s.vector == 4 and s.unroll > 1),
     "scatter": (lambda x: x.index_add(0, torch.arange(7, device=x.device) % 3, x), [(7, 64)], F32, False, 2, lambda s: True),
 }  # fmt: skip
 
@@ -89,6 +94,7 @@ def kernels(name, device, executor):
     return nvprims.explain(CASES[name][0], *args, executor=executor).kernels
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_is_as_accurate_as_eager_and_repeats_its_bits(name, device, executor):
     check(name, device, executor)

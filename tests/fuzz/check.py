@@ -20,7 +20,7 @@ FORCINGS = {
     "shared": Tuning(register_row=32),
     "cluster": Tuning(register_row=32, shared_bytes=512, shared_threads=32),
     "stream": Tuning(register_row=32, stream_threads=32, stream_bytes=32),
-    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, stream_threads=64, row_elements=8),
+    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, column_threads=64, row_bytes=16),
 }
 
 
@@ -34,7 +34,11 @@ def forced(name):
         few = replace(device, multiprocessors=2 if name == "loops" else device.multiprocessors)
         return choose(problem, replace(few, shared_per_block=0) if name == "stream" else few, FORCINGS[name])
 
-    with mock.patch("executors.plan.choose", forced_choice), mock.patch("executors.fusion.spaces.LARGE", 64):
+    with (
+        mock.patch("executors.plan.choose", forced_choice),
+        mock.patch.multiple("executors.fusion.spaces", LARGE=64, LONG_RUN=32),
+        mock.patch.multiple("executors.fusion.scans", _ALONG=(4, 16), _ACROSS=(64, 4)),
+    ):
         yield
 
 

@@ -22,6 +22,7 @@ MASKS = {
 }
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("numerics", ["default", "eager"])
 @pytest.mark.parametrize("name", MASKS)
 def test_attention_keeps_eagers_results_and_strides(name, numerics, device, executor):
