@@ -58,6 +58,8 @@ class _Builder:
         if accumulator.form == "row":
             term.axes = frozenset(self.problem.spaces.batch + self.problem.spaces.rows)
             term.phase = max(value.phase for value in inputs) + 1
+        else:  # each thread has its own, even if all hold the same
+            term.axes |= frozenset(self.problem.spaces.inner)
         return term
 
     def field(self, accumulator: Term, name: str, dtype: torch.dtype | None = None) -> Term:

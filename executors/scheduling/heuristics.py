@@ -170,9 +170,9 @@ def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     elements = tuning.across_elements if plenty and problem.read_bytes <= 4 else 8
     lanes = _clamp(ceil_power(ceil_div(problem.width, elements)), 1, 512 // height)
     schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), height=max(height, tuning.threads // lanes))
-    return _all_rows(
-        schedule if schedule.steps <= max(elements, 16) else replace(schedule, steps=8, hold="stream"), problem
-    )
+    if schedule.steps > max(elements, 16):
+        schedule = replace(schedule, steps=8, hold="stream")
+    return _all_rows(schedule, problem)
 
 
 def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule:

@@ -32,7 +32,7 @@ def allocated_so_far() -> int:
 
 
 class Round:
-    """One run of a block. It is `left_alone` after two runs that did not pay, for as long as its work looks the same."""
+    """One run of a block. It is `left_alone` after two runs that did not pay, while its work looks the same."""
 
     def __init__(self, place: Any) -> None:
         self._place, self._verdict = place, _POOR.get(place)

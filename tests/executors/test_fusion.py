@@ -177,6 +177,10 @@ def test_positions_past_two_billion_are_merged_in_64_bits():
     assert len(kernels) == 2 and all("using Index = long long;" in kernel.source for kernel in kernels)
 
 
+def test_columns_that_are_all_alike_have_their_own_accumulators(run):
+    run(lambda x: (x.fill_(3).argmax(0), x.sum(0)), torch.randn(2000, 64))
+
+
 def traced(fn, *tensors):
     tracer = Tracer()
     return tracer.graph([tracer.run(fn, *map(tracer.input, tensors))])

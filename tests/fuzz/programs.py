@@ -131,10 +131,16 @@ class _Builder:
         shared = b != a and self.values[a].untyped_storage()._cdata == self.values[b].untyped_storage()._cdata
         if (kind != "s" and not exact) or (kind == "m" and (shared or _overlaps(self.values[a]))):
             return
+        infinite = any(self.values[name].isinf().any() for name in ([b] if exact else [a, b]))
+        if infinite and " * " in text and (not exact or (kind == "i" and "{b}" in text)):  # it may be times nearly zero
+            return
         if self.grad and "bfloat16" in text:
             return
         if kind == "i":
-            self.epsilon = max(self.epsilon, torch.finfo((self.values[a].detach() * 1.0).dtype).eps)
+            dtype = (self.values[a].detach() * 1.0).dtype
+            # Eager takes a float64 variance or scan one element after another, so its own error grows with their count.
+            serial = dtype is torch.float64 and (".var(" in text or "cumsum" in text)
+            self.epsilon = max(self.epsilon, torch.finfo(dtype).eps * (1 + serial * self.values[a].numel() / 64))
         self.record(text.format(a=a, b=b), exact and kind != "i", kind == "m")
 
     def record(self, text, exact, mutates):
