@@ -39,7 +39,7 @@ from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 
-LARGEST_GRAPH = 1_000_000  # prims
+LARGEST_GRAPH = 200_000  # prims; it takes seconds to trace that many
 
 _READS = "tolist numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ apply_ map_ map2_"
 _MEMORY = "data_ptr const_data_ptr untyped_storage storage is_set_to share_memory_ is_shared is_pinned"
