@@ -92,7 +92,8 @@ factorize = _library(
     "factorize",
     "Matrix factorisations, and the products that unpack them.",
     "_linalg_det _linalg_slogdet _linalg_eigh _linalg_eigvals _linalg_svd linalg_eig linalg_cholesky_ex cholesky "
-    "linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex lu_unpack linalg_qr geqrf linalg_householder_product ormqr",
+    "linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex lu_unpack linalg_qr geqrf linalg_householder_product ormqr "
+    "linalg_polar linalg_matrix_sqrth",
 )
 solve = _library(
     "solve",

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "decompose", "is_composite"]
 
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])  # for where eager's own behaviour changed
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 

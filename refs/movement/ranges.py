@@ -8,6 +8,7 @@ import torch
 import prims
 from refs.core.promotion import opmath, to_complex, to_dtype
 from refs.core.registry import implements, ref
+from refs.core.torch_hooks import RELEASE
 from refs.core.value import Operand, Value, context
 from refs.movement.coordinates import affine, coordinates
 from refs.movement.factories import Dtype, filled
@@ -47,7 +48,7 @@ def arange(
     whole = all(isinstance(a, int) for a in (first, last, stride))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
     _check_range(first, last, stride, dtype)
-    if dtype is torch.int64 and not whole:  # only for this dtype does eager truncate before it counts
+    if dtype is torch.int64 and not whole and RELEASE < (2, 14):  # only then does eager truncate before it counts
         first, last, stride, whole = int(first), int(last), int(stride), True
         if stride == 0:
             raise ValueError("step must be nonzero")

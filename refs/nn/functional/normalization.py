@@ -10,6 +10,7 @@ from prims.layout import contiguous_strides
 from refs import reductions
 from refs.core.mutation import assign
 from refs.core.registry import ref
+from refs.core.torch_hooks import RELEASE
 from refs.core.value import Value
 from refs.reductions.dims import Dims, reshaped
 from refs.reductions.normalization import rms_normalize
@@ -41,6 +42,8 @@ def group_norm(
     if input.ndim < 2:
         raise RuntimeError(f"Expected at least 2 dimensions for input tensor but received {input.ndim}")
     batch, channels, *space = input.shape
+    if channels == 0 and RELEASE >= (2, 14):
+        raise RuntimeError("Expected number of channels to be greater than 0, got 0")
     return reductions.native_group_norm(input, weight, bias, batch, channels, math.prod(space), num_groups, eps)[0]
 
 
