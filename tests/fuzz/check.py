@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
@@ -64,13 +65,16 @@ def _with_gradients(fn):
     return run
 
 
-def _compare(got, expected, epsilon, scale, layout):
+def _compare(got, expected, epsilon, scale, layout, in_float64):
+    """Inexact results may also differ by as much as eager's own rounding errors, which cancellation can magnify."""
     if got is None or expected is None:
         assert all(x is None or not x.any() for x in (got, expected))
         return
     if expected.is_floating_point() and expected.numel():
         scale = max(scale, expected.double().nan_to_num(0, 0, 0).abs().max().item())
     slack = 8 * epsilon * scale if expected.is_floating_point() else 0
+    if slack and not torch.allclose(got, expected, rtol=0, atol=slack, equal_nan=True):
+        slack += 4 * (expected - in_float64()).nan_to_num(0, 0, 0).abs().max().item()
     torch.testing.assert_close(got, expected, rtol=0, atol=slack, equal_nan=True)
     if layout and expected.numel():
         assert all(n == 1 or a == b for n, a, b in zip(got.shape, got.stride(), expected.stride())), "strides differ"
@@ -87,12 +91,18 @@ def check(program, way, forcing, device, executor):
             got, gradients = _with_gradients(nvprims.jit(fn, executor=executor, strict=True))(*args)
         else:
             got, gradients = _in_mode(_with_gradients(fn), executor)(*args)
-    for a, b in zip([*got, *args], [*expected, *expected_args], strict=True):
-        _compare(a, b, program.epsilon, program.scale, layout=True)
+
+    def in_float64(position):
+        wide_args = program.arguments(device, wide=True)
+        results, wide_gradients = _with_gradients(fn)(*wide_args)
+        return [*results, *wide_args, *wide_gradients][position]
+
+    for k, (a, b) in enumerate(zip([*got, *args], [*expected, *expected_args], strict=True)):
+        _compare(a, b, program.epsilon, program.scale, True, partial(in_float64, k))
     # A gradient adds up as many rounded terms as there are elements.
     spread = max(x.numel() for x in (*args, *got)) ** 0.5
-    for a, b in zip(gradients, expected_gradients, strict=True):
-        _compare(a, b, max(program.epsilon, 2**-23), program.scale * spread, layout=False)
+    for k, (a, b) in enumerate(zip(gradients, expected_gradients, strict=True), len(got) + len(args)):
+        _compare(a, b, max(program.epsilon, 2**-23), program.scale * spread, False, partial(in_float64, k))
 
 
 def main(first, count):

@@ -50,8 +50,11 @@ class Program:
         exec(self.source, scope)
         return scope["f"]
 
-    def arguments(self, device):
-        return [make(*spec, device) for spec in self.inputs]
+    def arguments(self, device, wide=False):
+        return [
+            make(shape, "float64" if wide and "float" in dtype else dtype, *rest, device)
+            for shape, dtype, *rest in self.inputs
+        ]
 
     def __repr__(self):
         return f"Program({self.inputs},\n'''\n{self.source}\n''', {self.scale}, {self.epsilon})"

@@ -155,17 +155,25 @@ def test_batch_norm_and_its_gradients_agree_with_eager(dtype, layout, training, 
     shape = (16, 24, 14, 14) if device == "cuda" else (4, 8, 3, 2)
     x, cotangent = (torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(2))
     fused, wide = nvprims.jit(fn, executor=executor, strict=True), torch.promote_types(dtype, torch.float32)
+
+    def eager(*tensors):
+        return torch.native_batch_norm(*tensors, training, 0.25, 1e-5)
+
+    def step(function, x, state):
+        weight, bias, mean, var = (row.clone() for row in state)
+        leaves = [a.detach().requires_grad_() for a in (x, weight, bias)]
+        out, *saved = function(*leaves, mean, var)
+        return out, *saved, mean, var, *torch.autograd.grad(out, leaves, cotangent.to(out.dtype))
+
     for parameters in {wide, dtype} if device == "cuda" else [wide]:  # the CPU's own kernel would round midway
-        state, results = torch.rand(4, shape[1], device=device, dtype=parameters) + 0.5, []
-        for function in (fused, lambda *tensors: torch.native_batch_norm(*tensors, training, 0.25, 1e-5)):
-            weight, bias, mean, var = (row.clone() for row in state)
-            leaves = [a.requires_grad_() for a in (x, weight, bias)]
-            out, *saved = function(*leaves, mean, var)
-            results.append((out, *saved, mean, var, *torch.autograd.grad(out, leaves, cotangent)))
-        for got, expected in zip(*results):
-            tolerance = max(2 * torch.finfo(got.dtype).eps, 32 * torch.finfo(wide).eps)
-            size = expected.abs().max().item() if expected.numel() else 0
-            assert_close(got, expected, rtol=0, atol=tolerance * max(size, 1))
+        state = torch.rand(4, shape[1], device=device, dtype=parameters) + 0.5
+        results = step(fused, x, state), step(eager, x, state), step(eager, x.double(), state.double())
+        for got, expected, exact in zip(*results):
+            size = max(exact.abs().max().item() if exact.numel() else 0, 1)
+            tolerance = max(2 * torch.finfo(got.dtype).eps, 32 * torch.finfo(wide).eps) * size
+            assert_close(got.double(), exact, rtol=0, atol=tolerance)
+            # Eager's contiguous CUDA kernel rounds the partial sums of a parameter's gradient to the input's dtype.
+            assert_close(got, expected, rtol=0, atol=max(tolerance, 2 * torch.finfo(dtype).eps * size))
         assert results[0][0].stride() == x.stride()
 
 
