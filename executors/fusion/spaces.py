@@ -122,9 +122,10 @@ def divide(stages: Sequence[Stage]) -> Spaces:
         for read in sorted(reads, key=lambda a: -a.nbytes):
             along = unit_axis(read)
             crosses = along in axes and along != order[-1] and order[-1] in read.index.axes
-            if crosses and along is not None and read.elements * 8 >= extent(axes) and along.extent % 2 == 0:
+            if crosses and along is not None and read.elements * 8 >= extent(axes):
                 tiles = _transposed(order, along, lead, read)
-                if extent(tiles.inner) > 4:  # else one vector spans several rows, and reads a window of each column
+                # Where either run is very short, a flat vector reads a few windows instead.
+                if extent(tiles.inner) > 4 and (along.extent % 2 == 0 or extent(tiles.rows) >= 16):
                     return tiles
         small = [read for read in reads if order[-1] in read.index.axes and read.elements * 64 <= extent(axes)]
         rows = axes.difference(*(read.index.axes for read in small))

@@ -1,7 +1,7 @@
 """Measures everything in docs/performance.md, and rewrites its tables and its chart.
 
-python tests/benchmarks/report.py                      measures on this GPU, which takes about a quarter of an hour
-python tests/benchmarks/report.py KERNELS.json MODELS  uses the output of `run.py --json` and of `models.py`
+python tests/benchmarks/report.py                            measures on this GPU, in about a quarter of an hour
+python tests/benchmarks/report.py KERNELS.json MORE.json MODELS  uses what `run.py --json` and `models.py` wrote
 """
 
 import json
@@ -17,14 +17,18 @@ import matplotlib.pyplot as plt
 HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
 ENGINES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Inductor, tuned", "nvprims": "nvprims"}
+WAYS = ENGINES | {"nvprims": "nvprims backend", "mode": "nvprims mode"}
 COLOURS = {"eager": "#b0b0b0", "inductor": "#f0b060", "tuned": "#d07010", "nvprims": "#1f6fb4"}
 
 
 def measure():
-    results = Path(tempfile.mkdtemp()) / "kernels.json"
-    subprocess.run([sys.executable, HERE / "run.py", "--json", results], check=True)
-    models = subprocess.run([sys.executable, HERE / "models.py"], check=True, stdout=subprocess.PIPE, text=True)
-    return json.loads(results.read_text()), models.stdout
+    kernels, more, models = (Path(tempfile.mkdtemp()) / "results" for _ in range(3))
+    subprocess.run([sys.executable, HERE / "run.py", "--json", kernels], check=True)
+    further = ["--more", "more_workloads", "--only", "more_", "--engines", "nvprims"]
+    subprocess.run([sys.executable, HERE / "run.py", "--json", more, *further], check=True)
+    with models.open("w") as file:
+        subprocess.run([sys.executable, HERE / "models.py"], check=True, stdout=file)
+    return kernels, more, models
 
 
 def table(heading, rows):
@@ -50,9 +54,21 @@ def kernel_table(results, engines):
     return table(["Workload, µs", "Floor", *(ENGINES[engine] for engine in engines)], body)
 
 
+def loss_table(results):
+    rows = {name: (row["floor_us"], row["nvprims"]["us"]) for name, row in results["rows"].items() if "more_" in name}
+    worst = sorted(rows.items(), key=lambda item: item[1][0] / item[1][1])[:8]
+    body = [
+        [name.removeprefix("more_"), f"{floor:.0f}", f"{us:.0f}", f"{floor / us:.0%}"] for name, (floor, us) in worst
+    ]
+    share = statistics.geometric_mean(floor / us for floor, us in rows.values())
+    body.append([f"**All {len(rows)}, geometric mean**", "", "", f"**{share:.1%}**"])
+    return table(["Workload, µs", "Floor", "nvprims", "Share"], body)
+
+
 def model_table(text):
     found = re.findall(r"^(\w+) +(\w+) +step +([\d.]+) ms +first step +([\d.]+) s +peak +([\d.]+)", text, re.M)
-    return table(["Model", "Engine", "Step, ms", "First step, s", "Peak, GiB"], [list(row) for row in found])
+    rows = [[model, WAYS[engine], *figures] for model, engine, *figures in found]
+    return table(["Model", "Engine", "Step, ms", "First step, s", "Peak, GiB"], rows)
 
 
 def draw(results, engines):
@@ -71,11 +87,17 @@ def draw(results, engines):
 
 
 def main(paths):
-    results, models = (json.loads(Path(paths[0]).read_text()), Path(paths[1]).read_text()) if paths else measure()
+    kernels, more, models = (Path(path).read_text() for path in paths or measure())
+    results = json.loads(kernels)
     engines = [engine for engine in ENGINES if engine in results["overhead_us"]]
+    tables = {
+        "kernels": kernel_table(results, engines),
+        "more": loss_table(json.loads(more)),
+        "models": model_table(models),
+    }
     page = DOCS / "performance.md"
     text = page.read_text()
-    for name, content in (("kernels", kernel_table(results, engines)), ("models", model_table(models))):
+    for name, content in tables.items():
         text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{content}\n\2", text, flags=re.S)
     page.write_text(text)
     draw(results, engines)

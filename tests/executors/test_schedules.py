@@ -45,6 +45,7 @@ CASES = {
     "flat_tail": (torch.sigmoid, [(10007,)], BF16, False, 1, lambda s: s.ragged and s.vector == 8),
     "straddling": (lambda x, c: x * c.exp(), [(9, 33, 49), (33, 1)], BF16, False, 1, lambda s: s.vector == 8),
     "transposed": (lambda x, y: x + y.t(), [(264, 320), (320, 264)], BF16, False, 1, lambda s: s.unroll == 8),
+    "transposed_odd": (lambda x: x.mT.contiguous(), [(3, 128, 197)], BF16, False, 1, lambda s: s.height == 16 and s.unroll == 1),
     "short_rows": (rotate, [(300, 128)], BF16, False, 1, lambda s: s.lanes < 32 and s.height > 1),
     "block_rows": (lambda x: x.softmax(-1), [(5, 4096)], F32, False, 1, lambda s: s.lanes > 32),
     "odd_rows": (lambda x: x.softmax(-1), [(37, 197)], BF16, True, 2, lambda s: s.ragged and s.vector == 8),

@@ -1,0 +1,218 @@
+"""Formulas and awkward sizes from vision and diffusion models. See `more_workloads.py`."""
+
+import torch
+import torch.nn.functional as F
+from workloads import workload
+
+
+@workload
+def more_adaln_train(t):
+    def fn(x, shift, scale):
+        return F.layer_norm(x, (1152,)) * (1 + scale[:, None]) + shift[:, None]
+
+    n = t.batch(32)
+    return fn, (t(n, 1024, 1152, grad=True), t(n, 1152, grad=True), t(n, 1152, grad=True))
+
+
+@workload
+def more_softmax_197_train(t):
+    return lambda x: torch.softmax(x * 0.125, -1), (t(t.batch(128), 12, 197, 197, grad=True),)
+
+
+@workload
+def more_batch_norm_14_train(t):
+    def fn(x, mean, var, w, b):
+        return F.hardswish(F.batch_norm(x, mean, var, w, b, training=True))
+
+    return fn, (t(t.batch(256), 672, 14, 14, grad=True), *t.batch_norm_state(672, True))
+
+
+@workload
+def more_channel_layer_norm(t):
+    def fn(x, w, b):
+        centred = x - x.mean(1, keepdim=True)
+        return centred * torch.rsqrt(centred.pow(2).mean(1, keepdim=True) + 1e-6) * w[:, None, None] + b[:, None, None]
+
+    return fn, (t(t.batch(64), 192, 56, 56), t(192), t(192))
+
+
+@workload
+def more_squeeze_mean(t):
+    return lambda x: F.silu(x).mean((2, 3)), (t(t.batch(256), 1152, 14, 14, channels_last=True),)
+
+
+@workload
+def more_layer_norm_f32_train(t):
+    args = (t(*shape, dtype=torch.float32, grad=True) for shape in ((t.batch(25216), 1280), (1280,), (1280,)))
+    return lambda x, w, b: F.layer_norm(x, (1280,), w, b), tuple(args)
+
+
+@workload
+def more_window_softmax_train(t):
+    return lambda s, b: torch.softmax(s + b, -1), (t(t.batch(4096), 6, 49, 49, grad=True), t(6, 49, 49, grad=True))
+
+
+@workload
+def more_softmax_77(t):
+    return lambda s: torch.softmax(s * 0.158, -1), (t(t.batch(16), 8, 4096, 77, dtype=torch.float16),)
+
+
+@workload
+def more_gated_residual_train(t):
+    n = t.batch(16)
+    return lambda x, y, g: x + g[:, None] * y, (
+        t(n, 1024, 3072, grad=True),
+        t(n, 1024, 3072, grad=True),
+        t(n, 3072, grad=True),
+    )
+
+
+@workload
+def more_grn_train(t):
+    def fn(x, g, b):
+        n = torch.norm(x, p=2, dim=(1, 2), keepdim=True)
+        return g * (x * (n / (n.mean(-1, keepdim=True) + 1e-6))) + b + x
+
+    return fn, (t(t.batch(64), 28, 28, 768, grad=True), t(768, grad=True), t(768, grad=True))
+
+
+@workload
+def more_shifted_windows(t):
+    def fn(x, w, b):
+        x = torch.roll(F.layer_norm(x, (96,), w, b), (-3, -3), (1, 2))
+        return x.view(-1, 8, 7, 8, 7, 96).transpose(2, 3).reshape(-1, 49, 96)
+
+    return fn, (t(t.batch(128), 56, 56, 96), t(96), t(96))
+
+
+@workload
+def more_layer_norm_96_train(t):
+    return lambda x, w, b: F.layer_norm(x, (96,), w, b), (
+        t(t.batch(401408), 96, grad=True),
+        t(96, grad=True),
+        t(96, grad=True),
+    )
+
+
+@workload
+def more_pixel_shuffle(t):
+    return lambda x: F.leaky_relu(F.pixel_shuffle(x, 2), 0.2), (t(t.batch(16), 256, 128, 128),)
+
+
+@workload
+def more_upsample_add_train(t):
+    n = t.batch(16)
+    return lambda x, y: F.interpolate(x, scale_factor=2.0) + y, (
+        t(n, 256, 50, 76, grad=True),
+        t(n, 256, 100, 152, grad=True),
+    )
+
+
+@workload
+def more_instance_norm_train(t):
+    return lambda x, w, b: F.relu(F.instance_norm(x, weight=w, bias=b)), (
+        t(t.batch(16), 128, 127, 127, grad=True),
+        t(128, grad=True),
+        t(128, grad=True),
+    )
+
+
+@workload
+def more_vae_group_norm(t):
+    return lambda x, w, b: F.silu(F.group_norm(x, 32, w, b)), (t(2, 128, 512, 512), t(128), t(128))
+
+
+@workload
+def more_film_group_norm_cl_train(t):
+    def fn(x, w, b, s, h):
+        return F.silu(F.group_norm(x, 32, w, b) * (1 + s[..., None, None]) + h[..., None, None])
+
+    n = t.batch(32)
+    return fn, (
+        t(n, 960, 32, 32, grad=True, channels_last=True),
+        t(960, grad=True),
+        t(960, grad=True),
+        t(n, 960, grad=True),
+        t(n, 960, grad=True),
+    )
+
+
+@workload
+def more_batch_norm_7_train(t):
+    return lambda x, m, v, w, b: F.relu(F.batch_norm(x, m, v, w, b, training=True)), (
+        t(t.batch(256), 2048, 7, 7, grad=True),
+        *t.batch_norm_state(2048, True),
+    )
+
+
+@workload
+def more_batch_norm_112_train(t):
+    return lambda x, m, v, w, b: F.silu(F.batch_norm(x, m, v, w, b, training=True)), (
+        t(t.batch(96), 48, 112, 112, grad=True),
+        *t.batch_norm_state(48, True),
+    )
+
+
+@workload
+def more_se_scale_train(t):
+    n = t.batch(128)
+    return lambda x, s: x * s.sigmoid(), (t(n, 480, 28, 28, grad=True), t(n, 480, 1, 1, grad=True))
+
+
+@workload
+def more_channel_layer_norm_train(t):
+    def fn(x, w, b):
+        c = x - x.mean(1, keepdim=True)
+        return c / torch.sqrt(c.pow(2).mean(1, keepdim=True) + 1e-6) * w[:, None, None] + b[:, None, None]
+
+    return fn, (t(t.batch(32), 256, 64, 64, grad=True), t(256, grad=True), t(256, grad=True))
+
+
+@workload
+def more_segmentation_loss_train(t):
+    n = t.batch(8)
+    return lambda x, y: F.cross_entropy(x.float(), y), (t(n, 21, 512, 512, grad=True), t.indices(21, n, 512, 512))
+
+
+@workload
+def more_nchw_to_tokens_norm(t):
+    return lambda x, p, w, b: F.layer_norm(x.flatten(2).transpose(1, 2) + p, (768,), w, b), (
+        t(t.batch(256), 768, 14, 14),
+        t(196, 768),
+        t(768),
+        t(768),
+    )
+
+
+@workload
+def more_focal_train(t):
+    def fn(x, y):
+        p = x.sigmoid()
+        ce = F.binary_cross_entropy_with_logits(x, y, reduction="none")
+        return (ce * (1 - (p * y + (1 - p) * (1 - y))) ** 2).sum()
+
+    n = t.batch(400000)
+    return fn, (t(n, 91, dtype=torch.float32, grad=True), t(n, 91, dtype=torch.float32))
+
+
+@workload
+def more_max_pool(t):
+    return lambda x: F.max_pool2d(F.relu(x), 3, 2, 1), (t(t.batch(64), 64, 112, 112, channels_last=True),)
+
+
+@workload
+def more_cfg_rescale(t):
+    def fn(e):
+        u, c = e.chunk(2)
+        g = u + 7.5 * (c - u)
+        return g * (0.7 * c.std((1, 2, 3), keepdim=True) / g.std((1, 2, 3), keepdim=True) + 0.3)
+
+    return fn, (t(2 * t.batch(64), 16, 128, 128),)
+
+
+@workload
+def more_pool_stem_train(t):
+    return lambda x, m, v, w, b: F.max_pool2d(F.relu(F.batch_norm(x, m, v, w, b, training=True)), 3, 2, 1), (
+        t(t.batch(128), 64, 112, 112, grad=True, channels_last=True),
+        *t.batch_norm_state(64, True),
+    )
