@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from executors.calls.jitted import Jitted
 from executors.names import parse_options
 from nvprims.backend_graph import Captured
-from nvprims.jitted import Jitted
 
 _SETTINGS: dict[str, Any] = {"executor": "nvprims", "strict": False, "numerics": "default", "autotune": None}
 

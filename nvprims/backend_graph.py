@@ -16,8 +16,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from executors.calls.trace import current_recorder
 from nvprims import torch_hooks
-from nvprims.jit_trace import current_recorder
 from refs.tracing.proxy import Proxy
 from refs.tracing.recorder import Recorder
 from refs.tracing.scaling import is_scaling

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from executors.names import parse_options
 from executors.program import Fallback
+from executors.report import Report
 from nvprims.compat import lower
 from nvprims.deferred import barriers
 from nvprims.deferred.interceptor import Interceptor, as_fallback
 from nvprims.deferred.payoff import Round
 from nvprims.deferred.replay import Plan
 from nvprims.deferred.torch_hooks import count_modes, mode_at
-from nvprims.report import Report
 from nvprims.skipping import Skips
 
 MIN_BYTES = 8 << 20  # an H100 moves this in 3 µs, which is less than a launch costs, fused or not

@@ -11,6 +11,11 @@ from typing import Any
 import torch
 
 import prims
+from executors.calls import torch_hooks
+from executors.calls.entry import misaligned_among
+from executors.calls.guards import Source
+from executors.calls.state import State
+from executors.calls.trace import trace
 from executors.compile import settle
 from executors.fusion.prepare import PARTIAL
 from executors.launcher import build_launcher
@@ -20,13 +25,8 @@ from executors.program import Kernel, Unsupported
 from executors.runtime.emulator import emulator_target
 from executors.runtime.gpu import gpu_target
 from executors.runtime.target import Target
-from nvprims import torch_hooks
-from nvprims.guards import Source
-from nvprims.guards_state import State
-from nvprims.jit_entry import misaligned_among
-from nvprims.jit_trace import trace
+from executors.training.split import split
 from nvprims.jitted import unwrap
-from nvprims.training_split import split
 from nvprims.verifying_reference import reference
 from prims.graph import Graph, Node
 from prims.prim import Spec

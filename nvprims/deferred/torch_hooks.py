@@ -7,7 +7,7 @@ import torch
 import torch.utils.dlpack
 from torch.utils import _python_dispatch
 
-from nvprims.torch_hooks import hidden_from_dynamo as hidden_from_dynamo
+from executors.calls.torch_hooks import hidden_from_dynamo as hidden_from_dynamo
 from prims.prim import Spec
 
 _C: Any = torch._C

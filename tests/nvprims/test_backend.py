@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import nvprims.jitted
+import executors.calls.jitted
 
 
 @pytest.fixture(autouse=True)
@@ -17,14 +17,14 @@ def reports(monkeypatch):
     """One report for each trace."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    made, original = [], nvprims.jitted.compile_call
+    made, original = [], executors.calls.jitted.compile_call
 
     def spy(*args):
         compiled = original(*args)
         made.append(compiled.report)
         return compiled
 
-    monkeypatch.setattr(nvprims.jitted, "compile_call", spy)
+    monkeypatch.setattr(executors.calls.jitted, "compile_call", spy)
     return made
 
 

@@ -1,4 +1,7 @@
+import functools
+import gc
 import operator
+import weakref
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import executors
 import nvprims
 import prims
 import refs
-from executors import fx
+from executors.calls import jitted
 
 aten = torch.ops.aten
 
@@ -129,8 +132,8 @@ def test_execute_takes_empty_graphs_and_captured_tensors(x, executor):
 
 
 def test_execute_traces_once_unless_told_not_to_cache(x, monkeypatch):
-    gm, traces, original = make_fx(torch.Tensor.tan)(x), [], fx._compile
-    monkeypatch.setattr(fx, "_compile", lambda *args: traces.append(1) or original(*args))
+    gm, traces, original = make_fx(torch.Tensor.tan)(x), [], jitted.compile_call
+    monkeypatch.setattr(jitted, "compile_call", lambda *args: traces.append(1) or original(*args))
     for cache in (True, True, False):
         assert_close(executors.execute(gm, x, executor_parameters={"use_python_fusion_cache": cache}), x.tan())
     assert len(traces) == 2
@@ -186,3 +189,29 @@ def test_make_traced_runs_what_depends_on_data_eagerly_unless_strict(x):
     assert_close([function(x.abs()), function(-x.abs())], [x.abs() + 1, -x.abs() - 1])
     with pytest.raises(nvprims.Unsupported, match="data"):
         function(x, executor="strictly_nvfuser")
+
+
+def test_make_traced_is_as_faithful_as_jit(x):
+    class Halved(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a: a.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+    state = {"total": torch.zeros_like(x)}
+    function = executors.make_traced(lambda a: state.update(total=state["total"] + a))
+    function(x), function(x)
+    assert_close(state["total"], x * 2)
+    executors.make_traced(lambda a: Halved.apply(a).sum())(x.requires_grad_()).backward()
+    assert_close(x.grad, torch.full_like(x, 0.5))
+
+
+def test_execute_follows_an_edited_graph_and_keeps_none_alive(x):
+    captured = x.clone()
+    gm = make_fx(functools.partial(operator.add, captured))(x)
+    assert_close(executors.execute(gm, x), x * 2)
+    gm.graph.find_nodes(op="call_function", target=aten.add.Tensor)[0].target = aten.mul.Tensor
+    gm.recompile()
+    assert_close(executors.execute(gm, x), x * x)
+    reference = weakref.ref(captured)
+    del gm, captured
+    gc.collect()
+    assert reference() is None

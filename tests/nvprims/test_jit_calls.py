@@ -189,7 +189,7 @@ def test_bad_settings_are_named():
 
 
 def test_the_cache_is_bounded_and_holds_no_argument(x, monkeypatch):
-    monkeypatch.setattr("nvprims.jitted.MOST_SIGNATURES", 4)
+    monkeypatch.setattr("executors.calls.jitted.MOST_SIGNATURES", 4)
     fast, box = jit(lambda box, n: box.tensor * n), Box(x.clone(), 1.0)
     for n in range(9):
         assert_close(fast(box, n), x * n)

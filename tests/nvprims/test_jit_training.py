@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import nvprims
-from nvprims.training_cut import SINK, SOURCE, Network
+from executors.training.cut import SINK, SOURCE, Network
 
 jit = functools.partial(nvprims.jit, executor="aten")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from nvprims import torch_hooks
-from nvprims.guards_holders import Place, lineage
-from nvprims.guards_state import State
+from executors.calls import torch_hooks
+from executors.calls.holders import Place, lineage
+from executors.calls.state import State
 from refs.tracing.recorder import is_plain
 
 MISS = object()

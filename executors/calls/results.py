@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from nvprims.guards import Source
-from nvprims.guards_holders import ATOMS
-from nvprims.guards_state import State
+from executors.calls.guards import Source
+from executors.calls.holders import ATOMS
+from executors.calls.state import State
 from refs.core.value import Untraceable
 
 _CONSTANTS = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType)

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 import prims
+from executors.calls import torch_hooks
+from executors.calls.trace import Trace
 from executors.compile import compile_graph, settle
 from executors.program import Options, Program
-from executors.saved import as_saved
-from nvprims import torch_hooks
-from nvprims.jit_trace import Trace
-from nvprims.report import Report
-from nvprims.training_cotangents import specialise
-from nvprims.training_split import is_call, split
-from nvprims.training_unfused import Unfused
+from executors.report import Report
+from executors.training.cotangents import specialise
+from executors.training.saved import as_saved
+from executors.training.split import is_call, split
+from executors.training.unfused import Unfused
 from prims.graph import INPUT, PICK, Graph
 from prims.layout import same_strides
 from prims.printing import describe

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from executors.aten import evaluate
-from nvprims import torch_hooks
-from nvprims.jit_trace import Trace
-from nvprims.training_cotangents import specialise
-from nvprims.training_split import Halves
+from executors.calls import torch_hooks
+from executors.calls.trace import Trace
+from executors.training.cotangents import specialise
+from executors.training.split import Halves
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import convert_leaves

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from executors.calls import guards, torch_hooks
+from executors.calls.guards import Entry, Source
+from executors.calls.state import State
+from executors.calls.trace import SideEffect, Trace, View, trace
 from executors.compile import compile_graph
 from executors.program import Fallback, Options, Program, Unsupported
-from nvprims import guards, torch_hooks
-from nvprims.guards import Entry, Source
-from nvprims.guards_state import State
-from nvprims.jit_trace import SideEffect, Trace, View, trace
-from nvprims.report import Report
-from nvprims.training import Step, apply_step
+from executors.report import Report
+from executors.training.step import Step, apply_step
 from prims.graph import INPUT, Graph
 from prims.layout import is_dense
 from prims.prim import Kind, Spec

@@ -20,10 +20,9 @@ from typing import Any
 
 import torch
 
-from nvprims import guards_code as bytecode
-from nvprims import guards_holders as holders
-from nvprims.guards_code import count_loads, is_library
-from nvprims.guards_holders import ATOMS, MISSING, Access, Holder, Place, lineage
+from executors.calls import bytecode, holders
+from executors.calls.bytecode import count_loads, is_library
+from executors.calls.holders import ATOMS, MISSING, Access, Holder, Place, lineage
 
 _SPECIAL = (
     "call getattr getattribute get getitem setitem missing contains len iter next enter exit bool int float index "

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import prims
-from nvprims.training_cut import SINK, SOURCE, Network
+from executors.training.cut import SINK, SOURCE, Network
 from prims.graph import INPUT, PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides
 from prims.prim import Kind, substitute

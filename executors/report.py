@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass, field
 
 from executors.program import Fallback, Kernel, Program
-from nvprims.report_drawing import as_dot, as_svg
+from executors.report_drawing import as_dot, as_svg
 from prims.graph import Graph
 
 

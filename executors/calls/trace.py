@@ -15,11 +15,11 @@ import torch
 
 import prims
 from executors.aten import evaluate
+from executors.calls import torch_hooks
+from executors.calls.guards import Source
+from executors.calls.results import Result
+from executors.calls.state import State
 from executors.program import Options
-from nvprims import torch_hooks
-from nvprims.guards import Source
-from nvprims.guards_state import State
-from nvprims.jit_results import Result
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.layout import contiguous_strides, is_dense, is_nested
 from prims.prim import Spec
