@@ -145,6 +145,9 @@ class Segment:
                     afterwards.append(
                         f"{guard}nv::write<{place[1]}>({scope.address(store.buffer, place[0])}, {values});"
                     )
+                elif _adds_floats(store) and (place := self.contiguous(store, scope)) and place[1] == 4:
+                    values = collect(store.value)
+                    afterwards.append(f"{guard}nv::atomic_sum({scope.address(store.buffer, place[0])}, {values});")
                 else:
                     scattered.append(store)
             with writer.loop("i", self.vector):
@@ -229,6 +232,10 @@ class Segment:
         if total.detail.type.startswith("Arg"):
             inputs = [inputs[0], f"(Index){inputs[1]}"]
         return [f"{prefix}.merge({{{', '.join(f'{name}[{i}]' for name in inputs)}}});" for i in range(self.vector)]
+
+
+def _adds_floats(store: Store) -> bool:
+    return store.combine == "sum" and store.buffer.dtype is torch.float32
 
 
 def _calls(total: Term, inputs: list[str], method: str) -> list[str]:

@@ -71,6 +71,10 @@ template <class T> NV_DEVICE void atomic_add(T* address, T x) {
   host::check(address, sizeof x, host::GLOBAL | host::SHARED);
   *address += x;
 }
+NV_DEVICE void atomic_add_four(float* address, const float* x) {
+  host::check(address, 16, host::GLOBAL);
+  for (int i = 0; i < 4; ++i) address[i] += x[i];
+}
 template <class T> NV_DEVICE T compare_and_swap(T* address, T expected, T x) {
   host::check(address, sizeof x, host::GLOBAL | host::SHARED);
   T found = *address;

@@ -221,3 +221,11 @@ def more_gated_group_rms_train(t):
 
     n = t.batch(8192)
     return fn, (t(n, 5120, grad=True), t(n, 5120, grad=True), t(5120, grad=True))
+
+
+@workload
+def more_embedding_train(t):
+    return lambda ids, table: F.embedding(ids, table) * 32, (
+        t.indices(32000, t.batch(64), 512),
+        t(32000, 1024, grad=True),
+    )

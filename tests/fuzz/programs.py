@@ -144,6 +144,10 @@ class _Builder:
             # Eager takes a float64 variance or scan one element after another, so its own error grows with their count.
             serial = dtype is torch.float64 and (".var(" in text or "cumsum" in text)
             self.epsilon = max(self.epsilon, torch.finfo(dtype).eps * (1 + serial * self.values[a].numel() / 64))
+        if not exact and "sum(" in text and self.values[a].element_size() > 2 and self.values[a].numel():
+            # Partial sums round too, and may be far larger than a total in which they cancel.
+            largest = self.values[a].detach().double().nan_to_num(0, 0, 0).abs().max().item()
+            self.scale = max(self.scale, largest * self.values[a].numel() ** 0.5)
         self.record(text.format(a=a, b=b), exact and kind != "i", kind == "m")
 
     def record(self, text, exact, mutates):

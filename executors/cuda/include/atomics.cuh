@@ -21,4 +21,9 @@ template <class T> NV_DEVICE void atomic_prod(T* address, T x) { atomic_update(a
 template <class T> NV_DEVICE void atomic_amax(T* address, T x) { atomic_update(address, [=](T old) { return maximum(old, x); }); }
 template <class T> NV_DEVICE void atomic_amin(T* address, T x) { atomic_update(address, [=](T old) { return minimum(old, x); }); }
 
+template <int N> NV_DEVICE void atomic_sum(float* to, const float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i += 4) atomic_add_four(to + i, values + i);
+}
+
 }  // namespace nv

@@ -74,6 +74,14 @@ NV_DEVICE unsigned load_peer(const unsigned* shared, unsigned rank) {
 
 // For float, double, int and unsigned long long.
 template <class T> NV_DEVICE void atomic_add(T* address, T x) { atomicAdd(address, x); }
+// Four neighbours in global memory, from a multiple of 16 bytes on.
+NV_DEVICE void atomic_add_four(float* address, const float* x) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+#else
+  for (int i = 0; i < 4; ++i) atomicAdd(address + i, x[i]);
+#endif
+}
 // For unsigned and unsigned long long. Returns what was there.
 template <class T> NV_DEVICE T compare_and_swap(T* address, T expected, T x) { return atomicCAS(address, expected, x); }
 
