@@ -152,6 +152,8 @@ def _scatter(a: torch.Tensor, indices: tuple, source: torch.Tensor, combine: str
     flat, index, values = a.reshape(-1), _flat_index(a, indices), source.reshape(-1)
     if combine in ("set", "sum"):
         return flat.index_put((index,), values, accumulate=combine == "sum").view(a.shape)
+    if a.dtype is torch.bool:  # CUDA has no such kernel for bools
+        return flat.byte().scatter_reduce(0, index, values.byte(), combine).bool().view(a.shape)
     return flat.scatter_reduce(0, index, values, combine).view(a.shape)
 
 

@@ -145,12 +145,12 @@ def lookup(op: OpOverload) -> Ref | None:
         return None
     name = op.overloadpacket.__name__
     if outs := [a.name for a in op._schema.arguments if a.is_out]:
-        if (functional := _functional_twin(op, name)) is None:
+        if (twin := _functional_twin(op, name)) is None:
             return None
 
         def with_out(*args: Any, **kwargs: Any) -> Any:
             targets = [kwargs.pop(out) for out in outs]
-            result = functional(*args, **kwargs)
+            result = twin(*args, **kwargs)
             check_out(name, targets, result, args, kwargs)
             stored = store_out(targets[0] if len(targets) == 1 else targets, result)
             return stored if op._schema.returns else None

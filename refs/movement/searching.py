@@ -6,7 +6,7 @@ import prims
 from refs.core.mutation import to_device
 from refs.core.promotion import result_dtype, to_dtype
 from refs.core.registry import implements, library_call, ref
-from refs.core.shapes import with_format
+from refs.core.shapes import with_format, with_strides
 from refs.core.value import NoRef, Operand, Value
 from refs.movement.coordinates import along, coordinate, unravelled
 from refs.movement.factories import filled
@@ -125,9 +125,10 @@ def _repeated_positions(repeats: Value, *, output_size: int | None = None) -> Va
 def _nonzero_static(input: Value, *, size: int, fill_value: int = -1) -> Value:
     if size < 0:
         raise RuntimeError("nonzero_static: 'size' must be an non-negative integer")
+    strides = (input.ndim, 1) if input.device.type == "cpu" else (1, size)
     if not input.shape or 0 in input.shape:
-        return prims.full((size, input.ndim), fill_value, torch.int64, input.device)
+        return with_strides(prims.full((size, input.ndim), fill_value, torch.int64, input.device), strides)
     selected = to_dtype(reshape(input, -1), torch.bool)
     flat = compacted(prims.iota(input.numel(), input.device), selected, size, -1)
     columns = [prims.where(prims.lt(flat, 0), fill_value, index) for index in unravelled(flat, input.shape)]
-    return prims.cat(tuple([prims.view(column, (size, 1)) for column in columns]), 1)
+    return with_strides(prims.cat(tuple([prims.view(column, (size, 1)) for column in columns]), 1), strides)

@@ -65,8 +65,11 @@ class _RandomWatch(TorchDispatchMode):
         return result
 
 
-def disagreement(ours, eager, values=True, layouts=True):
-    """The first way in which one `Run` differs from eager's, or None. Random numbers are not compared."""
+def disagreement(ours, eager, values=True, layouts=True, mean=None):
+    """The first way in which one `Run` differs from eager's, or None. Random numbers are not compared.
+
+    The result numbered `mean` may be infinite where eager's is NaN, if the input has that infinity.
+    """
     if len(ours.results) != len(eager.results):
         return f"{len(ours.results)} results, not {len(eager.results)}"
     for i, (found, expected) in enumerate(zip(ours.leaves, eager.leaves)):
@@ -85,6 +88,9 @@ def disagreement(ours, eager, values=True, layouts=True):
         for what, read in checks.items():
             if read(found, ours) != read(expected, eager):
                 return f"{name} has {what} {read(found, ours)}, not {read(expected, eager)}"
+        if i == mean and expected.is_floating_point():
+            given = eager.call.tensors()[0]
+            found = found.masked_fill(expected.isnan() & torch.isin(found, given[given.isinf()]), torch.nan)
         problem = values and _wrong_value(found, expected, lambda i=i: eager.exact and eager.exact[i])
         if problem and not eager.is_random:
             return f"{name} has {problem}"

@@ -5,6 +5,7 @@ Outcomes travel in test reports, so that under xdist only the controlling proces
 
 import functools
 import os
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from tests.conformance.expectations import DTYPES, Expectations, Failure, Key, ListError, wrong_results
 
 LISTS = Path(__file__).parents[1] / "expectations"
+SAVE_EVERY = 5  # seconds
 
 
 def pytest_addoption(parser):
@@ -69,29 +71,41 @@ def judge(request):
 
 
 class Collector:
+    """Saves as the run goes, so one that is killed keeps most of what it learnt."""
+
     def __init__(self, folder):
-        self.folder, self.results, self.changes = folder, defaultdict(dict), []
+        self.folder, self.results, self.changes, self.errors = folder, defaultdict(dict), [], {}
+        self.saved_at = time.monotonic()
 
     def pytest_runtest_logreport(self, report):
         for name, value in report.user_properties:
             if name == "outcomes":
                 suite, key, outcomes = value
                 self.results[suite][Key(*key)] = [outcome and Failure(*outcome) for outcome in outcomes]
+        if time.monotonic() > self.saved_at + SAVE_EVERY:
+            self.save()
 
-    def pytest_sessionfinish(self, session):
+    def save(self):
         this_release_only = os.environ["PYTORCH_COLLECT_EXPECT"] == "release"
-        for suite, results in sorted(self.results.items()):
+        self.errors = {}
+        for suite, results in list(self.results.items()):
             try:
                 listed = Expectations(self.folder / f"{suite}.txt")  # as it is now: a run can be long
                 changes = [listed.collect(key, results[key], this_release_only) for key in sorted(results)]
                 if any(changes):
                     listed.save()
                     self.changes += [f"{listed.path.name}: {change}" for change in changes if change]
+                del self.results[suite]
             except (ListError, OSError) as error:
-                self.changes.append(f"{suite}.txt was not rewritten: {error}")
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+                self.errors[suite] = f"{suite}.txt was not rewritten: {error}"
+        self.saved_at = time.monotonic()
+
+    def pytest_sessionfinish(self, session):
+        self.save()
+        if self.errors:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.section("expectation lists")
-        for line in self.changes or ["nothing changed"]:
+        for line in [*sorted(self.changes), *self.errors.values()] or ["nothing changed"]:
             terminalreporter.line(line)

@@ -124,12 +124,14 @@ def _spread(tensor):
 
 def _extremal(op, call):
     call, chance = call.map(torch.clone), random.Random(0)
-    for tensor in call.tensors()[: 2 if isinstance(op, BinaryUfuncInfo) else 1]:
+    # Eager's polynomials return an unset variable at NaN, and on CUDA would count up to an infinite degree.
+    polynomial = "polynomial" in op.name
+    for tensor in call.tensors()[: 2 if isinstance(op, BinaryUfuncInfo) and not polynomial else 1]:
         if tensor.is_floating_point():
             # A reduction would give NaN everywhere if most of its elements were special.
             elementwise = isinstance(op, (UnaryUfuncInfo, BinaryUfuncInfo))
             count = min(tensor.numel(), 256 if elementwise else len(_SPECIAL))
-            values = chance.choices(_SPECIAL, k=count) if elementwise else _SPECIAL[:count]
+            values = chance.choices(_SPECIAL[polynomial:], k=count) if elementwise else _SPECIAL[:count]
             flat = tensor.flatten().clone()
             flat[chance.sample(range(len(flat)), count)] = flat.new_tensor(values)
             tensor.copy_(flat.view(tensor.shape))

@@ -27,6 +27,8 @@ from tests.conformance.samples import (
 )
 
 _UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# Eager's running mean turns an infinity into NaN or keeps it, by the order of the elements. Ours keeps it.
+_MEAN_IS_RESULT = {"var_mean": 1, "std_mean": 1, "native_batch_norm": 1}
 # Eager promises no strides for an `out=` that it resizes, and for these they vary with the library behind it.
 _RESIZE_THEIR_OWN_WAY = ("fft.", "linalg.", "cholesky")
 
@@ -92,17 +94,21 @@ def _outcome(function, eager, **options):
     return problem and Failure(WRONG, problem, str(eager.call))
 
 
+def _leeway(op):
+    return {"values": op.name not in _UNINITIALISED, "mean": _MEAN_IS_RESULT.get(op.name)}
+
+
 def _refs(op, device, dtype, limit):
     calls = samples(op, device, dtype, limit)
     for eager in _accepted(op.op, calls + awkward(op, calls, 2)):
-        yield _outcome(_under_refs(op.op), eager, values=op.name not in _UNINITIALISED)
+        yield _outcome(_under_refs(op.op), eager, **_leeway(op))
 
 
 def _kernels(op, device, dtype, limit):
     calls = samples(op, device, dtype, limit)
     executor = "nvprims" if device == "cuda" else "emulator"
     for eager in _accepted(op.op, calls + awkward(op, calls, 1)):
-        yield _outcome(nvprims.jit(op.op, executor=executor, strict=True), eager, values=op.name not in _UNINITIALISED)
+        yield _outcome(nvprims.jit(op.op, executor=executor, strict=True), eager, **_leeway(op))
 
 
 def _destinations(op, device, dtype, limit, route=_under_refs):
@@ -110,11 +116,11 @@ def _destinations(op, device, dtype, limit, route=_under_refs):
         for eager in _accepted(function, [call]):
             resized = any(not tensor.numel() for tensor in tensors_in(call.kwargs.get("out")))
             free = resized and op.name.startswith(_RESIZE_THEIR_OWN_WAY)
-            yield _outcome(route(function), eager, values=op.name not in _UNINITIALISED, layouts=not free)
+            yield _outcome(route(function), eager, layouts=not free, **_leeway(op))
 
 
 def _on_meta(op, eager):
-    """The result is to be like the ref's on real tensors, or like PyTorch's on meta tensors, which follow CUDA's rules."""
+    """The result is like the real one, or else like PyTorch's on meta tensors, which follow CUDA's rules."""
 
     def run(function):
         args, kwargs = eager.call.map(MetaConverter())
@@ -133,7 +139,9 @@ def _on_meta(op, eager):
 def _direct(op, device, dtype, limit):
     calls = samples(op, device, dtype, limit)
     for eager in _accepted(op.op, calls + awkward(op, calls, 1)):
-        yield _outcome(by_name(op.op), eager, values=op.name not in _UNINITIALISED) or _on_meta(op, eager)
+        # On CUDA, attention has the strides of whichever fused kernel eager picks.
+        free = device == "cuda" and op.name == "nn.functional.scaled_dot_product_attention"
+        yield _outcome(by_name(op.op), eager, layouts=not free, **_leeway(op)) or _on_meta(op, eager)
     yield from _destinations(op, device, dtype, limit, by_name)
     if _differentiable(op, device, dtype):
         yield from _gradients(op, device, dtype, limit, by_name)

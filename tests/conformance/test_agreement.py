@@ -41,3 +41,12 @@ def test_a_different_result_passes_only_if_it_is_as_near_to_float64():
 def test_random_results_are_compared_by_metadata():
     assert compare(torch.randn_like, torch.rand_like) is None
     assert "dtype" in compare(lambda x: torch.rand_like(x).double(), torch.rand_like)
+
+
+def test_a_mean_may_keep_an_infinity_of_its_input_and_nothing_else():
+    def mean(value):
+        return Run(lambda x: x.new_tensor(value), Call((torch.tensor([1, torch.inf]),), {}))
+
+    assert disagreement(mean(torch.inf), mean(torch.nan), mean=0) is None
+    assert disagreement(mean(-torch.inf), mean(torch.nan), mean=0) and disagreement(mean(1), mean(torch.nan), mean=0)
+    assert disagreement(mean(torch.inf), mean(torch.nan))

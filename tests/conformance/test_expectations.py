@@ -13,6 +13,7 @@ GAP, BAD = Failure("gap", "no ref"), Failure(WRONG, "3, not 4")
 KEY = Key("add", "cpu", "f32")
 SUITE = """
 import os, pytest
+from tests.conformance import plugin
 from tests.conformance.expectations import Failure
 
 GAP = Failure("gap", "no ref")
@@ -23,6 +24,9 @@ OUTCOMES = {"add": [None, None], "fft": [GAP, GAP], "sort": [None, GAP], "zeta":
 def test_op(judge, op, dtype):
     if op == os.environ.get("INTERRUPT_AT"):
         raise KeyboardInterrupt
+    plugin.SAVE_EVERY = -1 if "KILL_AT" in os.environ else plugin.SAVE_EVERY
+    if op == os.environ.get("KILL_AT"):
+        os._exit(9)
     judge("mini", op, "cpu", dtype, OUTCOMES[op])
 """
 RIGHT = """\
@@ -95,6 +99,12 @@ def test_collecting_touches_only_what_ran_and_keeps_reasons(run, path):
 def test_an_interrupted_run_leaves_the_list_whole(run, path):
     path.write_text(RIGHT.replace("fft | cpu | b8 f32 | xfail | gap: no ref\n", ""))
     assert run(collect="1", INTERRUPT_AT="sort").returncode == pytest.ExitCode.INTERRUPTED
+    assert path.read_text() == RIGHT
+
+
+def test_a_killed_run_keeps_what_it_found(run, path):
+    path.write_text(RIGHT.replace("fft | cpu | b8 f32 | xfail | gap: no ref\n", ""))
+    assert run(collect="1", KILL_AT="sort").returncode == 9
     assert path.read_text() == RIGHT
 
 

@@ -82,6 +82,8 @@ def _embedding_bag(
         dense = weight.strides[1] == 1 and (scales is None or scales.strides[0] == 1)
         if dense and padding_idx < 0 and weight.dtype is not torch.float64:
             bags = prims.full((0,), 0, torch.int64, device)
+    elif not on_cpu and include_last_offset:  # there is a size for each offset, and the last is not used
+        sizes = prims.pad(sizes, ((0, 1),), 0)
     index_dtype = torch.promote_types(indices.dtype, offsets.dtype)
     extras = [with_format(to_dtype(a, index_dtype)) for a in (bags, sizes, winners)]
     return (with_format(demote(result, weight.dtype)), *extras)

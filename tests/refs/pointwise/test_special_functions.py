@@ -79,3 +79,8 @@ def test_polynomials_of_every_kind_of_degree(name):
     x = torch.tensor([0, 1, -1, 0.5, -0.3, 0.97, 2.5, -7.3], dtype=torch.float64)[:, None]
     n = torch.tensor([0, 1, 2, 3.5, -1, -0.5, 9, 12, 41], dtype=torch.float64)
     torch.testing.assert_close(getattr(special, name)(x, n), getattr(torch.special, name)(x, n))
+
+
+@pytest.mark.parametrize("name", [name for name in special.__all__ if "polynomial" in name])
+def test_a_polynomial_of_nan_is_nan(name):
+    assert getattr(special, name)(torch.tensor(math.nan), torch.tensor([1.0, 2, 5, 20])).isnan().all()
