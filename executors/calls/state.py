@@ -214,6 +214,8 @@ class State:
                 for part in parts:
                     self._add(place, "{}" + part, eval("value" + part))
                 return
+        if str(kind.__module__).startswith("torch.fx.") and not isinstance(value, (torch.nn.Module, list, dict)):
+            return None  # a graph's records, such as its symbolic shapes: vast, and not read by the code that runs
         if _is_consumed(value):
             return self._consumed.append(place)
         self._watch_generator(place, value)

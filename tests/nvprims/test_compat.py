@@ -14,6 +14,7 @@ import nvprims
 import prims
 import refs
 from executors.calls import jitted
+from executors.names import parse_options
 
 aten = torch.ops.aten
 
@@ -215,3 +216,10 @@ def test_execute_follows_an_edited_graph_and_keeps_none_alive(x):
     del gm, captured
     gc.collect()
     assert reference() is None
+
+
+def test_execute_fuses_a_graph_with_symbolic_shapes(x, executor):
+    gm = make_fx(lambda a: a.sin().view(a.shape[0], -1), tracing_mode="symbolic")(x)
+    for a in (x, x[:2]):
+        assert_close(executors.execute(gm, a, executor=executor), a.sin().flatten(1))
+        assert executors.fx._graph_runner(parse_options(executor)).report.kernels
