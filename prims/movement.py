@@ -40,14 +40,23 @@ def transpose(a: Spec, permutation: Shape) -> Spec:
     return Spec(shape, a.dtype, a.device, strides, a.offset)
 
 
-@declare(Kind.VIEW, lambda a, shape: a.view(shape))
-def view(a: Spec, shape: Shape) -> Spec:
-    """The same elements in row-major order, in another shape. The strides must allow it."""
+def _view(a: torch.Tensor, shape: Shape, units: Shape = ()) -> torch.Tensor:
+    return a.as_strided(shape, view.meta(Spec.of(a), shape, units).strides) if units else a.view(shape)
+
+
+@declare(Kind.VIEW, _view)
+def view(a: Spec, shape: Shape, units: Shape = ()) -> Spec:
+    """The same elements in row-major order, in another shape. The strides must allow it.
+
+    Dims of size 1 take their strides from `units`, if given. Those move no element, but eager orders results by them.
+    """
     if prod(shape) != prod(a.shape) or min(shape, default=0) < 0:
         raise RuntimeError(f"shape {list(shape)} is invalid for input of size {prod(a.shape)}")
     strides = view_strides(a.shape, a.strides, tuple(shape))
     if strides is None:
         raise RuntimeError(f"cannot view shape {a.shape} with strides {a.strides} as {shape}; use reshape")
+    if units:
+        strides = tuple([unit if n == 1 else stride for n, stride, unit in zip(shape, strides, units, strict=True)])
     return Spec(tuple(shape), a.dtype, a.device, strides, a.offset)
 
 

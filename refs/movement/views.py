@@ -186,8 +186,9 @@ def narrow(input: Value, dim: int, start: int | Value, length: int) -> Value:
 def squeeze(input: Value, dim: int | Sequence[int] | None = None) -> Value:
     """A view without the dims of size 1, or without those of them that `dim` names."""
     dims = range(input.ndim) if dim is None else canonical_dims(dim, input.ndim)
-    shape = tuple([n for d, n in enumerate(input.shape) if n != 1 or d not in dims])
-    return alias(input) if shape == input.shape else prims.view(input, shape)
+    kept = [d for d, n in enumerate(input.shape) if n != 1 or d not in dims]
+    shape, strides = (tuple([values[d] for d in kept]) for values in (input.shape, input.strides))
+    return alias(input) if shape == input.shape else _restrided(input, shape, strides)
 
 
 @ref("unsqueeze")
@@ -195,20 +196,14 @@ def unsqueeze(input: Value, dim: int) -> Value:
     """A view with a new dim of size 1."""
     dim = canonical_dim(dim, input.ndim + 1)
     shape = (*input.shape[:dim], 1, *input.shape[dim:])
-    if len(shape) not in (4, 5) or 0 in shape:
-        return prims.view(input, shape)
     stride = input.shape[dim] * input.strides[dim] if dim < input.ndim else 1
-    return _image_view(input, shape, (*input.strides[:dim], stride, *input.strides[dim:]))
+    return _restrided(input, shape, (*input.strides[:dim], stride, *input.strides[dim:]))
 
 
-def _image_view(a: Value, shape: Shape, strides: Shape) -> Value:
-    """Adds dims of size 1, keeping their place in the order of `strides`: it decides what counts as channels-last."""
-    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
-    if order == sorted(order) or view_strides(a.shape, a.strides, shape) == strides:
-        return prims.view(a, shape)
-    ordered = prims.transpose(prims.view(a, shape), tuple(order))
-    restrided = prims.view(prims.view(ordered, tuple([n for n in ordered.shape if n != 1])), ordered.shape)
-    return prims.transpose(restrided, tuple([order.index(dim) for dim in range(len(shape))]))
+def _restrided(a: Value, shape: Shape, strides: Shape) -> Value:
+    """Adds or drops dims of size 1."""
+    usual = 0 in shape or view_strides(a.shape, a.strides, shape) == strides
+    return prims.view(a, shape) if usual else prims.view(a, shape, strides)
 
 
 def diagonal_dims(ndim: int, dim1: int, dim2: int) -> tuple[int, int]:

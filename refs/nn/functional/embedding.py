@@ -47,7 +47,14 @@ def table_gradient(grad: Value, indices: Value, count: int, padding_idx: int, sc
         shares = prims.div(shares, across_rows(frequency, width))
     if padding_idx >= 0:
         shares = prims.where(across_rows(prims.eq(rows, padding_idx), width), 0, shares)
-    return demote(scatter_sum((count, width), row_indices(rows, width), shares), grad.dtype)
+    if shares.dtype is grad.dtype or not 0 < 2 * rows.numel() <= count:
+        return demote(scatter_sum((count, width), row_indices(rows, width), shares), grad.dtype)
+    # A float32 copy of a large table would be mostly zeros. So each row is summed in the place of its last use.
+    uses = prims.view(prims.iota(rows.numel(), rows.device), rows.shape)
+    last = prims.scatter(prims.full((count,), -1, torch.int64, rows.device), (rows,), uses, "amax")
+    sums = scatter_sum((rows.numel(), width), row_indices(prims.gather(last, (rows,)), width), shares)
+    found = prims.gather(sums, row_indices(prims.maximum(last, 0), width))
+    return demote(prims.where(across_rows(prims.le(0, last), width), found, 0), grad.dtype)
 
 
 @implements("embedding_renorm")
