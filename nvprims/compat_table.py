@@ -68,5 +68,5 @@ AS_NVPRIMS: dict[Prim, Callable[..., torch.Tensor]] = {
     prims.sigmoid: lambda a: ops.reciprocal(ops.add(ops.exp(ops.neg(a)), 1)),
     prims.sum_exp: _sum_exp,
     prims.var: lambda a, dims: ops.var(a, dims, correction=0),
-    prims.view: lambda a, shape: ops.view(a, a.shape, shape),
+    prims.view: lambda a, shape, units=(): ops.view(a, a.shape, shape),
 }

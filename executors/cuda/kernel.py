@@ -21,7 +21,8 @@ from executors.cuda.scope import Scope, Writer, spread, vector_type, without
 from executors.cuda.segment import Segment, Work, accumulator_type, write_one
 from executors.fusion.prepare import FINISH
 from executors.fusion.spaces import extent
-from executors.lowering.index import ZERO, Axis, Index, Quotient
+from executors.fusion.stage import assignments
+from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Term, reachable
 from executors.scheduling.body import Body
 from executors.scheduling.problem import Problem
@@ -49,18 +50,16 @@ def _accumulator_bytes(total: Term) -> int:
 
 
 class _Kernel:
-    def __init__(self, problem: Problem, schedule: Schedule, body: Body, misaligned: Collection[Node]) -> None:
+    def __init__(
+        self, problem: Problem, schedule: Schedule, body: Body, misaligned: Collection[Node], wide: bool
+    ) -> None:
         self.problem, self.schedule, self.body, self.spaces = problem, schedule, body, problem.spaces
         self.terms = reachable(need for store in body.stores for need in store.needs)
         buffers = [term.detail for term in self.terms if term.op == "load"] + [store.buffer for store in body.stores]
-        indices = [term.index for term in self.terms if term.index] + [store.index for store in body.stores]
-        reach = [index.high for index in indices if index.is_affine]  # another's bounds are loose, but it is an address
-        reach += [term.index.high for term in self.terms if term.index and term.op != "load"]
-        reach += [atom.inner.high for index in indices for atom in index.atoms() if type(atom) is Quotient]
-        reach += [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
         merged = [stage.sources[0] for stage in problem.stages if stage.node.prim is FINISH]
+        reach = [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
         reach += [partial.args[0].numel for partial in merged if partial.args[2].startswith("Arg")]  # its positions
-        wide = max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
+        wide = wide or max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
         self.parameters = Parameters("long long" if wide else "int")
 
         def alignment(buffer: Node) -> int:
@@ -74,6 +73,7 @@ class _Kernel:
         self.loops = bool(self.columns) or schedule.row_blocks * self.rows_at_once < problem.rows
         self.row_ok = "" if self.rows_at_once == 1 else "row_ok" if self.spaces.rows else "ty == 0"
         self.rows = self.parameters.count("rows", problem.rows) if self.spaces.rows else "1"
+        self.lead = self.spaces.lead.index.replace(next(assignments(self.spaces.lead.index.axes)))  # its first part
         self.segments = self._segments()
 
     def _segments(self) -> list[Segment]:
@@ -92,10 +92,9 @@ class _Kernel:
             guarded |= s.hold != "stream" and vectors != chunk * s.parts
             return [Segment(inner, s.vector, s.steps, offset, count, guarded, start, unroll=unroll)]
         head = Axis("head", s.vector).index if self.spaces.rows or self.spaces.batch else ZERO
-        lead = self.spaces.lead.index
         whole = Segment(inner, s.vector, s.steps, offset, "vectors", True, start + head, unroll=unroll)
         if head is not ZERO:
-            whole.aligned = lambda scope: scope.place(lead).replace({whole.lane: ZERO})
+            whole.aligned = lambda scope: scope.place(self.lead).replace({whole.lane: ZERO})
         steps = -(-(2 * s.vector - 2) // s.lanes)
         count = "(part == 0 ? edges : 0)" if s.parts > 1 or not self.spaces.rows else "edges"
         remap = f"n < 0 ? 0 : n < head ? n : n + vectors * {s.vector}"
@@ -213,7 +212,7 @@ class _Kernel:
             if s.ragged:
                 width, head = self.parameters.size(self.problem.width), "0"
                 if self.spaces.rows or self.spaces.batch:
-                    start = row.place(self.spaces.lead.index).replace(dict.fromkeys(self.spaces.inner, ZERO))
+                    start = row.place(self.lead).replace(dict.fromkeys(self.spaces.inner, ZERO))
                     head = f"-({row.show(start)}) & {s.vector - 1}"
                 line(f"const Index head = {head}, vectors = ({width} - head) / {s.vector};")
                 line(f"const Index edges = {width} - vectors * {s.vector};")
@@ -445,4 +444,9 @@ def _is_simple(load: Term, segment: Segment) -> bool:
 
 
 def write_kernel(problem: Problem, schedule: Schedule, body: Body, misaligned: Collection[Node]) -> Template:
-    return _Kernel(problem, schedule, body, misaligned).write()
+    """Indices have 32 bits, unless the tensors or the sums that the text turns out to need are too large."""
+    kernel = _Kernel(problem, schedule, body, misaligned, False)
+    template = kernel.write()
+    if kernel.writer.reach >= 2**31 and template.parameters.index_type == "int":
+        return _Kernel(problem, schedule, body, misaligned, True).write()
+    return template

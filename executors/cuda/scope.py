@@ -22,6 +22,7 @@ class Writer:
         self.parameters, self.written, self.alignment = parameters, written, alignment
         self.lines: list[str] = []
         self.custom: dict[Any, str] = {}  # users' prims, and the namespace of each
+        self.reach = 0  # the largest magnitude of any sum in an index
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
@@ -74,9 +75,16 @@ class Scope:
     def place(self, index: Index) -> Index:
         return index.replace(self.coordinates)
 
-    def show(self, index: Index) -> str:
-        """The text of an index that is already placed. A division gets a variable, as it is often needed again."""
+    def show(self, index: Index, is_address: bool = False) -> str:
+        """The text of an index that is already placed. A division gets a variable, as it is often needed again.
+
+        An address is known to fit, so its large terms may wrap on the way.
+        """
         size, text = self.writer.parameters.size, ""
+        ends = [index.constant, *(f * max(atom.high, -atom.low) for atom, f in index.terms.items())]
+        reach = max(sum(end for end in ends if end > 0), -sum(end for end in ends if end < 0))
+        wraps = is_address and reach >= 2**31 > max(map(abs, (index.constant, *index.terms.values())))
+        self.writer.reach = max(self.writer.reach, 0 if wraps else reach)
         for atom, factor in index.terms.items():
             if type(atom) is Axis:
                 name = atom.key
@@ -87,10 +95,12 @@ class Scope:
                     value = f"nv::quotient((Index)({self.show(atom.inner)}), {size(atom.divisor)})"
                     self.names[atom] = self.define("Index", "q", value)
                 name = self.names[atom]
+            name = f"(Unsigned){name}" if wraps else name
             text += f" {'+' if factor > 0 else '-'} {name}" + (f" * {size(abs(factor))}" if abs(factor) > 1 else "")
         if index.constant or not text:
             text += f" {'-' if index.constant < 0 else '+'} {size(abs(index.constant))}"
-        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+        text = text[3:] if text[1] == "+" else f"-{text[3:]}"
+        return f"(Index)({text})" if wraps else text
 
     def define(self, type: str, prefix: str, value: str) -> str:
         name = self.writer.fresh(prefix)
@@ -98,7 +108,7 @@ class Scope:
         return name
 
     def address(self, buffer: Node, index: Index) -> str:
-        return f"{self.writer.pointer(buffer)} + ({self.show(index)})"
+        return f"{self.writer.pointer(buffer)} + ({self.show(index, is_address=True)})"
 
     def read(self, term: Term, first: Index, count: int, width: int) -> str:
         """The text of a vector of `count` elements of a load or random term."""

@@ -139,13 +139,13 @@ class Segment:
                     value = f"{scope.names[store.value.args[0]]}.{store.value.detail}"
                     leader = " && ".join(filter(None, [ok, f"tx % {segment_lanes} == 0"]))
                     afterwards.append(f"if ({leader}) nv::write_one({scope.address(store.buffer, first)}, {value});")
-                elif store.combine == "set" and (place := self.contiguous(store, scope)):
+                elif store.combine == "set" and (place := self._whole(store, scope)):
                     scanned = store.form == "scan" and store.value.args[0].args[0]  # its array is scanned in place
                     values = collect(scanned or scope.stored_value(store.value, store.buffer.dtype))
                     afterwards.append(
                         f"{guard}nv::write<{place[1]}>({scope.address(store.buffer, place[0])}, {values});"
                     )
-                elif _adds_floats(store) and (place := self.contiguous(store, scope)) and place[1] == 4:
+                elif _adds_floats(store) and (place := self._whole(store, scope)) and place[1] == 4:
                     values = collect(store.value)
                     afterwards.append(f"{guard}nv::atomic_sum({scope.address(store.buffer, place[0])}, {values});")
                 else:
@@ -192,9 +192,14 @@ class Segment:
                 elements[term] = scope.define(vector_type(term, self.vector), "x", whole) + "[i]"
         return elements
 
+    def _whole(self, access: Access, scope: Scope) -> tuple[Index, int] | None:
+        """As `contiguous`, if all that the address needs is known outside the loop over elements."""
+        needs = access.needs if isinstance(access, Term) else loaded_terms(access.index)
+        return self.contiguous(access, scope) if all(need in scope.names for need in needs) else None
+
     def _read_whole(self, term: Term, scope: Scope) -> str | None:
         """C++ for all the vector's elements, if they can be had more cheaply than one by one."""
-        if all(need in scope.names for need in term.needs) and (place := self.contiguous(term, scope)):
+        if place := self._whole(term, scope):
             return scope.read(term, place[0], self.vector, place[1])
         return read_windows(term, self.lane, scope) if term.op == "load" else None
 
@@ -207,6 +212,7 @@ class Segment:
         steps = {t for t in terms if t.axes.isdisjoint(run) and not t.axes.isdisjoint(self.inner)}
         if any(self.at_hand(term) for term in steps):
             return {}
+        steps = {term for term in steps if self.varies(term, scope)}
         users = [need for term in terms if term not in steps and not self.at_hand(term) for need in term.needs]
         wanted = [term for term in dict.fromkeys(users + ends) if term in steps]
         if not wanted:

@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -127,14 +127,21 @@ class Fuser:
         self.in_memory, self.device, self.axes = in_memory, device, Axes()
         self.groups: list[Group] = []
         self._producers: dict[Node, Group] = {}
+        self._accumulators: dict[tuple, Group] = {}  # the fields of each are stored by one kernel, in equal slots
         self._readers: dict[object, list[Group]] = defaultdict(list)
 
     def add(self, work: Stage | Node | Update) -> Group:
         """Adds work, after all that it reads. Updates come last, as they follow every read of what they overwrite."""
+        if isinstance(work, Stage) and work.kind == "partial" and work.node.args[:3] in self._accumulators:
+            group = self._producers[work.node] = self._accumulators[work.node.args[:3]]
+            group.stages.append(replace(group.stages[0], node=work.node, target=work.node))
+            return group
         if isinstance(work, Stage):
             group, node = Group([analyse(work, self.in_memory, self.device, self.axes)]), work.node
             reads = [read.buffer for read in group.stages[0].reads] + [node] * (work.kind == "scatter")
             group.closed = work.kind in ("scatter", "scan") or (work.kind == "value" and node.prim.name == "scatter")
+            if work.kind == "partial":
+                self._accumulators[node.args[:3]] = group
             target = work.target if work.kind == "update" else None
         else:
             group = Group([], work, closed=True)

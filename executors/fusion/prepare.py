@@ -6,6 +6,7 @@ blocks, and ordinary row reductions over their results finish it in a fixed orde
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from math import inf, prod
 from typing import Any
 
@@ -90,7 +91,7 @@ def _read_order(graph: Graph) -> dict[Node, tuple[int, ...]]:
         order[node] = node.spec.strides
         if node.prim.kind is Kind.ELEMENTWISE or node.prim is prims.clone:
             full = [order[a] for a in node.operands if a.shape == node.shape]
-            order[node] = min(full, key=lambda strides: strides.count(0), default=node.spec.strides)
+            order[node] = max(full, key=lambda strides: prod(compress(node.shape, strides)), default=node.spec.strides)
         elif node.prim.kind is Kind.VIEW and node.prim is not prims.as_strided:
             source = node.args[0]
             if order[source] != source.spec.strides:

@@ -185,5 +185,6 @@ def _check_partials(spaces: Spaces, partials: list[Stage], beside_rows: bool) ->
             raise Refusal("one sums over axes that the other's rows cut across")
         if form == "column" and beside_rows and spaces.batch and is_poor_run(extent(spaces.inner)):
             raise Refusal("the rows that share column sums are short and far apart")
-        if form == "column" and beside_rows and extent(spaces.inner) > MAX_COLUMNS:
+        whole_rows = beside_rows or any(spaces.partial_form(other) == "tile" for other in partials)
+        if form == "column" and whole_rows and extent(spaces.inner) > MAX_COLUMNS:
             raise Refusal("the row is too long to keep its column sums in registers")

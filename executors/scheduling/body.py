@@ -9,7 +9,7 @@ import torch
 
 from executors.fusion.prepare import FINISH, Partial, accumulator_for, sibling_key
 from executors.fusion.spaces import extent
-from executors.fusion.stage import Access, Stage, Values, assignments
+from executors.fusion.stage import Stage, Values, assignments
 from executors.lowering.index import ZERO, Axis, Index, linear
 from executors.lowering.terms import Store, Term
 from executors.lowering.values import Lowering, flat_position
@@ -38,6 +38,12 @@ class Body:
     row_block: Axis
     segment_lanes: int  # threads that a segment sum combines
     slots: dict[Partial, int]
+
+
+def _is_half_load(term: Term) -> bool:
+    while term.op == "convert_element_type":
+        term = term.args[0]
+    return term.op == "load" and term.dtype in HALF
 
 
 class _Builder:
@@ -74,9 +80,6 @@ class _Builder:
                 terms.append(self.lowering.position(index))
         return terms
 
-    def large_reads(self, stage: Stage) -> list[Access]:
-        return [read for read in stage.reads if read.index.axes >= stage.axes]
-
     def row_result(self, stage: Stage, kept: Values) -> Term:
         node, make = stage.node, self.lowering.term
         if node.prim is FINISH:
@@ -99,7 +102,7 @@ class _Builder:
             total = total if name == "mean" else mean([make("mul", wide, d, d) for d in distances])
             # The distances' own mean is the first pass's rounding error, which would be all of a constant row's
             # variance. Sums of half-precision numbers have bits to spare.
-            if any(read.buffer.dtype in (torch.float32, torch.float64) for read in self.large_reads(stage)):
+            if not all(map(_is_half_load, inputs)):
                 error = mean(distances)
                 largest = self.lowering.number(torch.finfo(wide).max, wide)
                 excess = make("minimum", wide, make("minimum", wide, make("mul", wide, error, error), total), largest)

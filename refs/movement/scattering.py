@@ -182,6 +182,8 @@ def index_fill(input: Value, dim: int, index: Value, value: Operand) -> Value:
     if isinstance(value, Value) and value.dtype.is_complex and not input.dtype.is_complex:
         raise RuntimeError("index_fill_(): Converting complex Scalar to non-complex type is not supported")
     a, dim = at_least(input, 1), canonical_dim(dim, input.ndim)
+    if 0 in a.shape[:dim] + a.shape[dim + 1 :]:  # the slices are empty, and eager then checks no index
+        return prims.clone(input, format_strides(input, None))
     positions = wrapped(at_least(long_index("index_fill", index, a), 1), a.shape[dim])
     untouched = prims.full((a.shape[dim],), False, torch.bool, a.device)
     chosen = combined(untouched, [positions], prims.full(positions.shape, True, torch.bool, a.device), "set")

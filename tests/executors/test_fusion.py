@@ -181,6 +181,54 @@ def test_columns_that_are_all_alike_have_their_own_accumulators(run):
     run(lambda x: (x.fill_(3).argmax(0), x.sum(0)), torch.randn(2000, 64))
 
 
+def test_a_dividend_that_grows_with_the_rows_does_not_overflow(run):
+    run(lambda x: x + torch.arange(1001, device=x.device) * 100003 % 977, torch.randn(200, 1001))
+    run(lambda x: x[:, torch.arange(4801, device=x.device) * 4410 // 4801], torch.randn(128, 4410))
+
+
+def test_a_whole_sum_does_not_make_a_block_hold_every_column():
+    kernels = nvprims.explain(lambda x: (x.sum(0), x.sum()), torch.empty(64, 2**18), executor="emulator").kernels
+    assert max(kernel.schedule.steps for kernel in kernels) <= 16
+
+
+def test_dims_of_size_one_keep_the_strides_that_order_a_result(device, executor):
+    def fn(x):
+        return x.unfold(0, 1, 2).unsqueeze(1).expand(1, 3, 1, 7, 5, 1) * 2
+
+    x = torch.randn(35, device=device).as_strided((1, 1, 7, 5), (1, 1, 5, 1))
+    torch.testing.assert_close(nvprims.jit(fn, executor=executor)(x), fn(x), check_stride=True)
+
+
+@pytest.mark.parametrize("write", [torch.index_copy, torch.index_add])
+def test_a_scatter_of_slices_whose_last_dim_is_odd(run, write):
+    run(lambda x, i, y: write(x, 0, i, y), torch.randn(7, 8, 49), torch.randperm(7), torch.randn(7, 8, 49))
+
+
+def test_a_row_of_two_odd_halves_is_peeled(run):
+    run(lambda x, y: (torch.cat((x, -x), -1) * y).softmax(-1), torch.randn(8, 197), torch.randn(8, 394))
+
+
+def test_the_gradient_of_a_large_narrow_table_needs_no_wide_copy(device, executor):
+    ids, table = torch.tensor([[5, 0, 5], [999, 5, 2]], device=device), torch.randn(1000, 64, device=device).bfloat16()
+    grad, fn = torch.randn(2, 3, 64, device=device).bfloat16(), lambda t: F.embedding(ids, t, padding_idx=2)
+    fast, wide = nvprims.jit(fn, executor=executor, strict=True), table.requires_grad_().float()
+    (ours,), (right,) = (
+        torch.autograd.grad(fast(table), table, grad),
+        torch.autograd.grad(fn(wide), table, grad.float()),
+    )
+    torch.testing.assert_close(ours, right)
+    assert sum(kernel.bytes_moved for kernel in nvprims.explain(fast, table).kernels) < 1.3 * table.nbytes
+
+
+def test_an_address_whose_terms_pass_two_billion_stays_in_32_bits(run):
+    report = run(lambda x: x.T.reshape(-1)[1:] + 1, torch.randn(3, 70_001))
+    assert "using Index = int;" in report.kernels[0].source
+
+
+def test_filling_empty_slices_checks_no_index(run):
+    run(lambda x, i: x.index_fill(0, i, 2), torch.zeros(0, 0), torch.tensor([0]))
+
+
 def traced(fn, *tensors):
     tracer = Tracer()
     return tracer.graph([tracer.run(fn, *map(tracer.input, tensors))])
@@ -249,7 +297,9 @@ def test_a_mean_beside_a_variance_keeps_its_infinity(run, length):
 @pytest.mark.parametrize("width", [333, 768, 20_000])
 def test_a_constant_row_normalises_to_zero(width, device, executor):
     x = torch.full((3, width), 1000.1, device=device)
-    assert not nvprims.jit(F.layer_norm, executor=executor, strict=True)(x, (width,)).any()
+    for source in (lambda x: x, lambda x: x.bfloat16().float() * 27.7, lambda x: torch.cat([x, x], 1)):
+        norm = nvprims.jit(lambda x, f=source: F.layer_norm(y := f(x), y.shape[1:]), executor=executor, strict=True)
+        assert not norm(x).any()
 
 
 def test_a_shared_sum_whose_users_meet_in_one_kernel_is_not_stored(device, executor):

@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz.check import FORCINGS, check
-from tests.fuzz.programs import random_program
+from tests.fuzz.programs import Program, random_program
 
 
 @pytest.mark.parametrize("way", ["jit", "mode"])
@@ -12,3 +12,15 @@ from tests.fuzz.programs import random_program
 @given(program=st.randoms(note_method_calls=False).map(random_program))
 def test_random_programs_agree_with_eager(program, way, forcing, device, executor):
     check(program, way, forcing, device, executor)
+
+
+def test_the_fields_of_one_accumulator_stay_in_one_kernel(device, executor):
+    source = """def f(x, y):
+    narrow = x.float()
+    normal = (narrow - narrow.mean()) * (narrow.var(correction=0) + 1).rsqrt() * x
+    return y.logsumexp(2).select(1, 3), normal, torch.cat([x.flip(3), x.flip(3) * narrow], 3)"""
+    inputs = [
+        ((12, 8, 32, 33), "float64", "strided", 499, False, True),
+        ((1, 130, 130), "float64", "permuted", 906, False, True),
+    ]
+    check(Program(inputs, source, 9.0, 2**-23), "mode", "registers", device, executor)
