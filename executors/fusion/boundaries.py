@@ -53,7 +53,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
     graph, external = prepared.graph, prepared.external
     given = {*external, *(node for node in graph.nodes if node.prim is INPUT)}
     required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
-    stored = required | set(wanted) | {value for _, value in graph.updates}
+    stored = required | prepared.forced | set(wanted) | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
     spread: set[Node] = set()  # broadcast to many times their size
     for node in graph.nodes:
@@ -91,9 +91,6 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
             keep(node)
             continue
         roots = [operand.root for operand in node.operands]
-        if node.prim is prims.cat and len(roots) > MAX_READS:
-            for root in roots:
-                keep(root)
         reads[node], inlined[node] = frozenset().union(*(reads[root] for root in roots)), 1 << position
         for root in roots:
             inlined[node] |= inlined[root]

@@ -27,6 +27,7 @@ from prims.prim import Kind, Prim, Spec
 
 UNROLL_LIMIT = 16  # elements
 HELD_ACROSS = 256  # the longest reduction across the memory order that a block keeps in registers
+CAT_PARTS = 8
 _NOMINAL_SLOTS = 2
 
 
@@ -79,6 +80,7 @@ class Prepared:
     graph: Graph
     external: dict[Node, str] = field(default_factory=dict)  # what PyTorch runs, with the reason; "" if no fallback
     unrolled: set[Node] = field(default_factory=set)
+    forced: set[Node] = field(default_factory=set)  # must reach memory
     aliases: dict[Node, Node] = field(default_factory=dict)  # scatters, and the input whose memory each one takes over
 
 
@@ -119,7 +121,8 @@ def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Proper
     length, run = prod(source.shape[dim] for dim in dims), 1
     while order and order[-1] in dims:
         run *= source.shape[order.pop()]
-    if can_unroll(node) and (length == 1 or (run == 1 and length <= UNROLL_LIMIT)):
+    outer = prod(compress(source.shape, strides)) < node.numel  # its result is larger than what it reads
+    if can_unroll(node) and (length == 1 or ((run == 1 or outer) and length <= UNROLL_LIMIT)):
         return "unrolled"
     if source.numel < spaces.LARGE and 8 * length < spaces.LARGE:  # one launch is quicker than two, however it reads
         return "row"
@@ -176,6 +179,8 @@ class _Rewriter:
             return node
         if node.prim.kind is Kind.REDUCTION:
             return self.reduction(old, node)
+        if node.prim is prims.cat:
+            return self.cat(node)
         if node.prim is prims.scan:
             source, dim, combine = node.args
             if not needs_pieces(source.shape, dim):
@@ -191,6 +196,14 @@ class _Rewriter:
                 node = self.make(prims.scatter, self.cast(base, wide), indices, self.cast(source, wide), combine)
                 return self.cast(node, old.dtype)
         return node
+
+    def cat(self, node: Node) -> Node:
+        """Each element of a cat costs a selection for each part, so many parts are joined a few at a time."""
+        parts, dim = node.args
+        while len(parts) > 2 * CAT_PARTS:
+            parts = tuple(self.make(prims.cat, parts[k : k + CAT_PARTS], dim) for k in range(0, len(parts), CAT_PARTS))
+            self.result.forced.update(parts)
+        return node if parts is node.args[0] else Node(prims.cat, (parts, dim), node.spec, node.origin)
 
     def reduction(self, old: Node, node: Node) -> Node:
         source, dims = node.args

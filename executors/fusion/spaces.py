@@ -101,6 +101,8 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     nowhere = Access(full[0].node, ZERO, 0)
     lead = max(candidates, key=lambda a: (len(axes.intersection(a.index.terms)), a.nbytes), default=nowhere)
     order = _order(axes, lead, full[0])
+    if reductions and not partials and reductions[0].write.nbytes > lead.nbytes:  # as in all distances between points
+        order = _order(axes - reduced, reductions[0].write, full[0]) + _order(reduced, lead, full[0])
     large = extent(axes) >= LARGE
     if large and len({unit_axis(write) for write in writes} - {None}) > 1:
         raise Refusal("their results lie in different memory orders")

@@ -229,6 +229,18 @@ def test_filling_empty_slices_checks_no_index(run):
     run(lambda x, i: x.index_fill(0, i, 2), torch.zeros(0, 0), torch.tensor([0]))
 
 
+def test_many_parts_are_joined_a_few_at_a_time(run):
+    parts = [torch.randn(3, k % 5, 8) for k in range(150)]
+    report = run(lambda *parts: torch.cat([part * 2 for part in parts], 1) + 1, *parts)
+    assert max(body(kernel).count("?") for kernel in report.kernels) < 100
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_distances_between_all_points_are_written_in_order(run, width):
+    report = run(lambda a, b: (a[:, None] - b).square().sum(-1), torch.randn(70, width), torch.randn(64, width))
+    assert len(report.kernels) == 1
+
+
 def traced(fn, *tensors):
     tracer = Tracer()
     return tracer.graph([tracer.run(fn, *map(tracer.input, tensors))])
