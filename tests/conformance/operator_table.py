@@ -26,8 +26,9 @@ torch {release}. A test keeps it current.
 | Of the others, reach a library call, such as a matrix product, which a strict `jit` refuses | {library} |
 
 An entry counts if every call of its [suite](testing.md#conformance) passes, in float32, or in int64 where it has no
-float32. That is up to {refs_samples} samples for refs and {kernels_samples} for kernels, with non-contiguous and extremal copies.
-`python -m tests.conformance.coverage` measures this afresh, and with `--samples 0` on every sample.
+float32. That is up to {refs_samples} samples for refs and {kernels_samples} for kernels, with
+non-contiguous and extremal copies. On every sample, 674 and 546 agree.
+`python -m tests.conformance.coverage` measures this afresh; `--samples 0` takes every sample.
 
 ## Prims
 
@@ -45,6 +46,7 @@ One row for each OpInfo entry, with dtypes in [shorthand](testing.md#the-lists).
   try other dtypes by default. Kernels do not compute in complex dtypes.
 - A dtype in brackets holds for some arguments only. Whatever has no ref or does not fuse runs in PyTorch, unless the
   run is strict.
+- The table knows only the samples that the suites try. Indexing by a mask, for one, never fuses.
 
 | Operator | Has a ref | Fuses | Limit |
 |---|---|---|---|
@@ -58,7 +60,8 @@ def _cell(listed, name, dtypes):
     working = [f"({d})" if d in limits else d for d in dtypes if d not in limits or limits[d].kind == "skip"]
     limit = limits.get("f32") or next(iter(limits.values()), None)
     reason = limit and (f"library call: {limit.reason}" if limit.cause == "library" else limit.reason)
-    return " ".join(working) or "no", reason
+    partly = working == [f"({dtype})" for dtype in dtypes]
+    return "for some arguments" if partly else " ".join(working) or "no", reason
 
 
 def _counts(lists):
