@@ -191,7 +191,8 @@ class _Rewriter:
             base, indices, source, combine = node.args
             if source.numel == 0:
                 return self.make(prims.clone, base, node.spec.strides)
-            if combine != "set" and node.dtype.itemsize < 4:  # atomics need whole words
+            has_atomic = node.dtype.itemsize >= 4 or (combine == "sum" and node.dtype in HALF)
+            if combine != "set" and not has_atomic:
                 wide = torch.float32 if node.dtype.is_floating_point else torch.int32
                 node = self.make(prims.scatter, self.cast(base, wide), indices, self.cast(source, wide), combine)
                 return self.cast(node, old.dtype)

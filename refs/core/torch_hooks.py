@@ -89,9 +89,3 @@ def lacks_shape_rule(failure: Exception) -> bool:
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
-
-
-def is_intercepted() -> bool:
-    """Whether a dispatch mode, a `torch.func` transform or forward-mode differentiation has to see each call."""
-    transformed = torch._C._are_functorch_transforms_active() or in_forward_mode()
-    return transformed or torch._C._len_torch_dispatch_stack() > 0

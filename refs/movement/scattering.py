@@ -154,6 +154,9 @@ def index_add(input: Value, dim: int, index: Value, source: Value, *, alpha: Ope
     source = widen(source)
     if isinstance(alpha, Value) or alpha != 1:
         source = prims.mul(source, filled(source.shape, alpha, source.dtype, source.device))
+    if a.dtype in (torch.float16, torch.bfloat16) and 0 < 4 * source.numel() <= a.numel():
+        # Widening all of `a` would cost more than the sums do. So each is rounded, as eager's are.
+        return _shaped_like(prims.scatter(a, tuple(indices), demote(source, a.dtype), "sum"), input)
     return _shaped_like(demote(combined(widen(a), indices, source, "sum"), a.dtype), input)
 
 

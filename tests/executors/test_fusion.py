@@ -241,6 +241,13 @@ def test_distances_between_all_points_are_written_in_order(run, width):
     assert len(report.kernels) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_few_halves_are_added_to_many_in_place(run, dtype):
+    x, index, y = torch.ones(64, 33, dtype=dtype), torch.tensor([3, 63, 3]), torch.randint(-9, 9, (3, 33)).to(dtype)
+    report = run(lambda x, i, y: x.index_add_(0, i, y), x, index, y)
+    assert len(report.kernels) == 1 and report.kernels[0].bytes_moved < x.nbytes
+
+
 def traced(fn, *tensors):
     tracer = Tracer()
     return tracer.graph([tracer.run(fn, *map(tracer.input, tensors))])

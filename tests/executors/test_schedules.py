@@ -67,6 +67,7 @@ CASES = {
     "streamed_twice": (lambda x: F.layer_norm(x, x.shape[1:]), [(17, 300_008)], F32, False, 1, lambda s: s.hold == "stream" and s.cluster > 1),
     "prefetched_columns": (lambda x, y, z: (x * y + z).sum(0), [(3000, 136)] * 3, BF16, False, 2, lambda s: s.depth > 1),
     "odd_images": (lambda x: F.batch_norm(x, None, None, training=True), [(40, 64, 7, 7)], F32, True, 6, lambda s: s.vector == 4 and s.unroll > 1),
+    "narrow_scatter": (lambda x, y: x.index_add(0, torch.arange(5, device=x.device) * 3, y), [(40, 33), (5, 33)], BF16, False, 2, lambda s: s.vector > 1),
     "scatter": (lambda x: x.index_add(0, torch.arange(7, device=x.device) % 3, x), [(7, 64)], F32, False, 2, lambda s: s.vector == 4),
 }  # fmt: skip
 

@@ -82,7 +82,7 @@ NV_DEVICE void atomic_add_four(float* address, const float* x) {
   for (int i = 0; i < 4; ++i) atomicAdd(address + i, x[i]);
 #endif
 }
-// For unsigned and unsigned long long. Returns what was there.
+// For unsigned short, unsigned and unsigned long long. Returns what was there.
 template <class T> NV_DEVICE T compare_and_swap(T* address, T expected, T x) { return atomicCAS(address, expected, x); }
 
 // Ends the kernel with the error that eager gives for an index out of range.
