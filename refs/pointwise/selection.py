@@ -8,7 +8,6 @@ import torch
 import prims
 from prims.elementwise import category
 from prims.layout import contiguous_strides
-from refs.core.mutation import to_device
 from refs.core.promotion import Promotion, elementwise, fitted, is_host_scalar, result_dtype, to_dtype
 from refs.core.registry import in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, result_strides, with_strides
@@ -59,9 +58,9 @@ def masked_fill(input: Value, mask: Value, value: Operand) -> Value:
         raise RuntimeError(f"a complex value cannot be converted to type {input.dtype} without overflow")
     if mask.device != input.device:
         raise RuntimeError(f"expected self and mask to be on the same device, but got {input.device} and {mask.device}")
+    if isinstance(value, Value) and not is_host_scalar(value) and value.device != input.device:
+        raise RuntimeError(f"masked_fill: Expected inputs to be on same device, but got {input.device}, {value.device}")
     fitted(value, input.dtype)  # raises on overflow
-    if isinstance(value, Value) and not is_host_scalar(value):
-        value = to_device(value, input.device)
     result = _select(mask, value, input, input.dtype)
     return with_strides(result, contiguous_strides(result.shape))
 

@@ -10,7 +10,7 @@ from prims.elementwise import category
 from refs.core.eager import Concrete
 from refs.core.mutation import store_out
 from refs.core.promotion import opmath, to_dtype
-from refs.core.registry import implements, in_place, library_call, ref
+from refs.core.registry import implements, in_place, library_call, lookup, ref
 from refs.core.shapes import broadcast, broadcast_shape, format_strides, with_format, with_strides
 from refs.core.value import NoRef, Operand, Value
 from refs.pointwise.complex_numbers import complex
@@ -192,6 +192,17 @@ _by_library("poisson", 1)
 _by_library("binomial", 2)
 _by_library("_standard_gamma", 1)
 _by_library("_sample_dirichlet", 1)
+
+
+@implements("multinomial.out")
+def _multinomial_into(*args: Any, out: Value, **kwargs: Any) -> Any:
+    """`out` is checked first, as eager does: on a GPU, bad probabilities end the process's use of the device."""
+    if out.dtype is not torch.int64:
+        raise RuntimeError(f"multinomial expects Long tensor out, got: {out.dtype}")
+    draw = lookup(torch.ops.aten.multinomial.default)
+    assert draw is not None
+    return store_out(out, draw(*args, **kwargs))
+
 
 cauchy_ = in_place(cauchy)
 exponential_ = in_place(exponential)

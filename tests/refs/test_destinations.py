@@ -75,3 +75,8 @@ def test_direct_calls_check_their_destinations(x):
         refs.add_(x, x.T)
     with pytest.raises(RuntimeError, match="dtype"):
         refs.floor(x, out=x.double())
+
+
+def test_multinomial_looks_at_its_destination_before_its_probabilities(device):
+    with refs.TorchRefsMode(strict=True), pytest.raises(RuntimeError, match="Long tensor out"):
+        torch.multinomial(torch.zeros(2, device=device), 2, out=torch.zeros(2, device=device))

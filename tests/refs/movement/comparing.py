@@ -30,19 +30,19 @@ def _run(function, arguments, device):
 
 
 def _compare(got, want):
-    torch.testing.assert_close(got[:2], want[:2], equal_nan=True, rtol=2e-5, atol=2e-5)
+    torch.testing.assert_close(got[:2], want[:2], equal_nan=True, rtol=2e-5, atol=2e-5, check_device=False)
     assert got[2] == want[2]
     for ours, eager in zip(got[0], want[0]):
         assert all(n == 1 or a == b for n, a, b in zip(eager.shape, ours.stride(), eager.stride())) or not eager.numel()
 
 
-def assert_refs_agree(function, arguments, device):
-    want = _run(function, arguments, device)
+def assert_refs_agree(function, arguments, device, eager_on=None):
+    want = _run(function, arguments, eager_on or device)
     with refs.TorchRefsMode(strict=True):
         got = _run(function, arguments, device)
     _compare(got, want)
 
 
-def assert_kernels_agree(function, arguments, device, executor):
+def assert_kernels_agree(function, arguments, device, executor, eager_on=None):
     fused = nvprims.jit(function, executor=executor, strict=True)
-    _compare(_run(fused, arguments, device), _run(function, arguments, device))
+    _compare(_run(fused, arguments, device), _run(function, arguments, eager_on or device))

@@ -74,15 +74,18 @@ CASES = {
         ROWS,
     ),
 }
+# Here CUDA's gradients are not those of its own forward pass. Channels-last average pooling forgets the padding
+# (torch 2.11), and nearest interpolation rounds its positions another way. Ours are the CPU's.
+EAGER_ON = {"avg pool at the edges": "cpu", "nearest where 1/41 rounds down": "cpu"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_refs_agree(name, device):
     function, *arguments = CASES[name]
-    assert_refs_agree(function, arguments, device)
+    assert_refs_agree(function, arguments, device, EAGER_ON.get(name))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_agree(name, device, executor):
     function, *arguments = CASES[name]
-    assert_kernels_agree(function, arguments, device, executor)
+    assert_kernels_agree(function, arguments, device, executor, EAGER_ON.get(name))

@@ -42,7 +42,8 @@ def test_values_layouts_and_gradients_are_eagers(norm, layout, device):
 @pytest.mark.parametrize("missing", [(0,), (1,), (0, 1)])
 def test_weight_and_bias_are_each_optional(norm, missing, device):
     parameters = [None if i in missing else a for i, a in enumerate(state(device))]
-    assert_agrees(NORMS[norm], randn(device, 3, 6, 6), *parameters)
+    # CUDA's batch norm fails in backward when it has a bias and no weight.
+    assert_agrees(NORMS[norm], randn(device, 3, 6, 6), *parameters, eager_on="cpu" if missing == (0,) else None)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -62,11 +63,15 @@ def test_batch_norm_saves_eagers_pair_for_half_input(parameters, training, devic
         lambda *a: aten._native_batch_norm_legit_no_training(*a, 0.1, 1e-5),
         lambda *a: aten._batch_norm_with_update(*a, 0.1, 1e-5)[:3],
         lambda *a: aten._batch_norm_with_update_functional(*a, 0.1, 1e-5)[4:],
-        lambda *a: aten._batch_norm_no_update(*a, 0.1, 1e-5)[0],
     ],
 )
 def test_every_spelling_of_batch_norm(spelling, device):
     assert_agrees(spelling, *[a.detach() for a in (randn(device, 4, 6, 5), *state(device))])
+
+
+def test_the_spelling_that_only_the_cpu_has(device):
+    arguments = [a.detach() for a in (randn(device, 4, 6, 5), *state(device))]
+    assert_agrees(lambda *a: aten._batch_norm_no_update(*a, 0.1, 1e-5)[0], *arguments, eager_on="cpu")
 
 
 def test_the_cudnn_spelling_and_its_backward_are_native_batch_norm(device):
