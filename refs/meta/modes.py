@@ -26,6 +26,7 @@ _DATA_MESSAGES = (
     "Cannot copy out of meta tensor",
     "cannot be called on meta tensors",
     "data-independent implementation",
+    "aten::_unique",  # which has no tag before torch 2.13
     "cannot repeat_interleave a meta tensor",
     "tensor_split expected tensor_indices_or_sections to be on cpu",
 )
