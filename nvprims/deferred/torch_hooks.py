@@ -51,6 +51,7 @@ UNDEFERRABLE = [
     (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
     (_C, "_broadcast _broadcast_coalesced _broadcast_out"),
     (_C, "_nccl_all_gather _nccl_all_reduce _nccl_broadcast _nccl_reduce _nccl_reduce_scatter"),
+    (torch.linalg, "matrix_rank"),  # under any dispatch mode it leaves `out` unwritten
 ]
 without_modes = _C._DisableTorchDispatch
 

@@ -31,6 +31,7 @@ from refs.core.torch_hooks import (
     without_dispatch,
 )
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
+from refs.mode import call_function
 from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
@@ -342,5 +343,5 @@ class _Functions(TorchFunctionMode):
         kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
         if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:
             return attention(recorder, args, kwargs)
-        result = func(*args, **kwargs)
+        result = call_function(func, args, kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place

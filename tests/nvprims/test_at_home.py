@@ -187,3 +187,12 @@ def test_an_optimizer_takes_few_launches_and_a_new_rate_compiles_nothing(way, na
         assert_close(fused, eager)
     assert compile_count() == compiles and way.unfused == []
     assert way.name == "backend" or 0 < len(way.kernels) - before < len(eager)
+
+
+def test_matrix_rank_writes_its_destination(way, device):
+    def rank_into(a, out):
+        torch.linalg.matrix_rank(a * 2, out=out)
+
+    out = torch.tensor(0, device=device)
+    way(rank_into)(torch.eye(3, device=device), out)
+    assert out.item() == 3
