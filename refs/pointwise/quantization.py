@@ -137,7 +137,8 @@ def _learnt_per_channel_backward(
 ) -> tuple[Value, ...]:
     whole = _along(zero_point.round().clamp(low, high), input, axis)
     of_input, *others = _learnt_gradients(grad, input, _along(scale, input, axis), whole, low, high, factor)
-    return of_input, *[a.sum([dim for dim in range(a.ndim) if dim != axis % a.ndim]) if a.ndim > 1 else a for a in others]
+    rest = [dim for dim in range(input.ndim) if dim != axis % input.ndim]
+    return of_input, *[a.sum(rest) if rest else a for a in others]
 
 
 # The operators that PyTorch's quantisation workflows export. They keep the integers in ordinary tensors.
