@@ -101,6 +101,8 @@ def _refuse_obstacles(fn: Any, state: State) -> None:
     if obstacle := state.obstacle():
         raise Untraceable(obstacle)
     for place in state.found.values():
+        if type(place.value).__module__ == "torch.cuda.jiterator":  # it would read memory that a trace does not have
+            raise Untraceable("it reaches a jiterator function; nvprims.elementwise takes the same code, and fuses")
         if isinstance(module := place.value, torch.nn.Module):
             hooks_are_outside = module is getattr(fn, "__self__", None)
             for kind in type(module).__mro__:

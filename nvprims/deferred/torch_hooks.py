@@ -49,7 +49,7 @@ SYNCHRONISERS = [
 # These call operators and then use the results' memory directly, as a graph does with the generator's offset.
 UNDEFERRABLE = [
     (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
-    (_C, "_broadcast _broadcast_coalesced _broadcast_out"),
+    (_C, "_broadcast _broadcast_coalesced _broadcast_out _cuda_jiterator_compile_and_launch_kernel"),
     (_C, "_nccl_all_gather _nccl_all_reduce _nccl_broadcast _nccl_reduce _nccl_reduce_scatter"),
     (torch.linalg, "matrix_rank"),  # under any dispatch mode it leaves `out` unwritten
 ]

@@ -69,3 +69,9 @@ def test_bad_input_is_named(x):
         f(x)
     with pytest.raises(TypeError, match="alpha"):
         f(x, x, alpha="1")
+
+
+def test_a_jiterator_function_is_not_traced(device, executor):
+    double = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return x + x; }")
+    report = nvprims.explain(lambda x: double(x + 1), torch.ones(4, device=device), executor=executor)
+    assert not report.kernels and "nvprims.elementwise" in report.fallbacks[0].reason
