@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -86,17 +87,22 @@ class Update(NamedTuple):
     value: Node
 
 
-def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """`ends` and all that they are computed from, operands first. The search does not go beyond a `stop` node."""
-    seen: set[Node] = set()
+def walk_back(ends: Iterable[Any], stop: Callable[[Any], bool], sources: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """`ends` and all behind them, in the order of their `number`. The search does not go beyond a `stop` item."""
+    seen: set[Any] = set()
     stack = list(ends)
     while stack:
-        node = stack.pop()
-        if node not in seen:
-            seen.add(node)
-            if not stop(node):
-                stack.extend(node.operands)
-    return sorted(seen, key=lambda node: node.number)
+        item = stack.pop()
+        if item not in seen:
+            seen.add(item)
+            if not stop(item):
+                stack.extend(sources(item))
+    return sorted(seen, key=attrgetter("number"))
+
+
+def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`ends` and all that they are computed from, operands first. The search does not go beyond a `stop` node."""
+    return walk_back(ends, stop, attrgetter("operands"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,17 +6,17 @@ from math import inf, prod
 import torch
 
 import prims
+from executors.lowering.values import FOLDS
 from prims.graph import Node
 from prims.layout import Shape, contiguous_strides
 
-_PLAIN = {"sum": prims.add, "prod": prims.mul, "amax": prims.maximum, "amin": prims.minimum}
 # Along memory a block takes a row, and across it a thread does: the rows that fill a GPU, and a piece's length.
 _ALONG, _ACROSS = (64, 4096), (32768, 64)
 
 
 def _combine(name: str, a: Node, b: Node, make: Callable[..., Node]) -> Node:
-    if name in _PLAIN:
-        return make(_PLAIN[name], a, b)
+    if name in FOLDS:
+        return make(FOLDS[name], a, b)
     high, low = make(prims.maximum, a, b), make(prims.minimum, a, b)
     gap = make(prims.where, make(prims.eq, a, b), 0, make(prims.sub, low, high))
     return make(prims.add, high, make(prims.log1p, make(prims.exp, gap)))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from executors.lowering.index import NO_AXES, Axis, Index
-from prims.graph import Node
+from prims.graph import Node, walk_back
 
 
 class Draw(NamedTuple):
@@ -80,12 +81,4 @@ class Store:
 
 def reachable(ends: Iterable[Term], stop: Callable[[Term], bool] = lambda term: False) -> list[Term]:
     """`ends` and what they need, in an order to compute them. The search does not go beyond a `stop` term."""
-    seen: set[Term] = set()
-    stack = list(ends)
-    while stack:
-        term = stack.pop()
-        if term not in seen:
-            seen.add(term)
-            if not stop(term):
-                stack.extend(term.needs)
-    return sorted(seen, key=lambda term: term.number)
+    return walk_back(ends, stop, attrgetter("needs"))

@@ -21,7 +21,7 @@ from prims.prim import Kind
 
 Point = tuple[Index, ...]
 Rule = Generator[tuple[Node, Point, Term | None], Term, Term]
-_FOLDS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+FOLDS = {"sum": prims.add, "prod": prims.mul, "amax": prims.maximum, "amin": prims.minimum}  # each joins two elements
 _INDEX_LIMIT = 2**30  # index arithmetic may be done in 32 bits
 
 
@@ -37,7 +37,7 @@ def operand_point(point: Point, dims: tuple[int, ...], reduced: Point) -> Point:
 
 
 def can_unroll(node: Node) -> bool:
-    return node.prim.name in _FOLDS
+    return node.prim.name in FOLDS
 
 
 class Lowering:
@@ -205,7 +205,7 @@ class Lowering:
         total = None
         for at in itertools.product(*(range(source.shape[dim]) for dim in dims)):
             term = yield source, operand_point(point, dims, tuple(ZERO + i for i in at)), mask
-            total = term if total is None else self.term(_FOLDS[node.prim.name], node.dtype, total, term)
+            total = term if total is None else self.term(FOLDS[node.prim.name].name, node.dtype, total, term)
         assert total is not None
         return total
 

@@ -8,13 +8,13 @@ import torch.utils.dlpack
 from torch.utils import _python_dispatch
 
 from executors.calls.torch_hooks import hidden_from_dynamo as hidden_from_dynamo
+from executors.torch_hooks import address_of as address_of
 from prims.prim import Spec
 
 _C: Any = torch._C
 _MODE_KEYS = _C._TorchDispatchModeKey
 
-storage_of = _C.TensorBase.untyped_storage  # these two are torch's own, whatever is patched onto Tensor
-address_of = _C.TensorBase.data_ptr
+storage_of = _C.TensorBase.untyped_storage  # torch's own, whatever is patched onto Tensor
 alias_of = _C.TensorBase.detach
 is_zero_tensor = _C.TensorBase._is_zerotensor
 bump_versions = _C._increment_version
