@@ -147,9 +147,12 @@ def lookup(op: OpOverload) -> Ref | None:
     if outs := [a.name for a in op._schema.arguments if a.is_out]:
         if (twin := _functional_twin(op, name)) is None:
             return None
+        is_factory = not any("Tensor" in kind for _, kind in _arguments(op))
 
         def with_out(*args: Any, **kwargs: Any) -> Any:
             targets = [kwargs.pop(out) for out in outs]
+            if is_factory:
+                kwargs.update(dtype=targets[0].dtype, device=targets[0].device)
             result = twin(*args, **kwargs)
             check_out(name, targets, result, args, kwargs)
             stored = store_out(targets[0] if len(targets) == 1 else targets, result)

@@ -80,3 +80,20 @@ def test_direct_calls_check_their_destinations(x):
 def test_multinomial_looks_at_its_destination_before_its_probabilities(device):
     with refs.TorchRefsMode(strict=True), pytest.raises(RuntimeError, match="Long tensor out"):
         torch.multinomial(torch.zeros(2, device=device), 2, out=torch.zeros(2, device=device))
+
+
+FACTORIES = {
+    "rand": lambda out: torch.rand(40, out=out),
+    "normal": lambda out: torch.normal(1.0, 2.0, (40,), out=out),
+    "fftfreq": lambda out: torch.fft.fftfreq(40, 0.3, out=out),
+    "rfftfreq": lambda out: torch.fft.rfftfreq(78, 0.3, out=out),
+    "hann_window": lambda out: torch.ops.aten.hann_window.out(40, out=out),
+}
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_a_factory_computes_in_the_dtype_and_on_the_device_of_its_destination(name, device):
+    out = torch.zeros(40, dtype=torch.float64, device=device)
+    with refs.TorchRefsMode(strict=True):
+        FACTORIES[name](out)
+    assert (out != out.float()).sum() > 20
