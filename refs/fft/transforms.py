@@ -80,7 +80,8 @@ def _c2r(input: Value, s: Sizes, dim: Sizes, norm: str | None, forward: bool) ->
     if not dims:
         raise RuntimeError("this transform must transform at least one axis")
     x = _fitted(input, dims, [*sizes[:-1], sizes[-1] // 2 + 1], True)
-    x = x.conj_physical() if forward else x
+    if forward:
+        x, dims = (_c2c(x, None, dims[:-1], norm, True) if dims[:-1] else x).conj_physical(), dims[-1:]
     return library_call(prims.fft, aten._fft_c2r.default, x, dims, _scaling(norm, forward), sizes[-1])
 
 

@@ -33,10 +33,19 @@ def _in_one_format(input: Value, weight: Value, *others: Value) -> list[Value]:
     return [with_format(a, *formats[:1]) for a in (input, weight, *others)]
 
 
+def _adds_bias_itself(input: Value, weight: Value, transposed: bool, groups: int) -> bool:
+    """PyTorch has its own kernel for a depthwise convolution that is not channels-last. It rounds after the bias."""
+    contiguous = suggested_format(input) is suggested_format(weight) is torch.contiguous_format
+    return groups == input.shape[1] > 1 and contiguous and not transposed
+
+
 @implements("convolution.default")
 def convolution(input: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
     """`geometry` is stride, padding, dilation, transposed, output padding and groups."""
-    if not _uses_cudnn(input, weight) or (bias is not None and (bias.ndim, bias.dtype) != (1, input.dtype)):
+    apart = _uses_cudnn(input, weight)
+    if apart and bias is not None:
+        apart = (bias.ndim, bias.dtype) == (1, input.dtype) and not _adds_bias_itself(input, weight, *geometry[3::2])
+    if not apart:
         return library_call(prims.convolution, aten.convolution.default, input, weight, bias, *geometry)
     output = library_call(prims.convolution, aten.convolution.default, *_in_one_format(input, weight), None, *geometry)
     if bias is None:

@@ -66,6 +66,8 @@ def _renormalised(weight: Value, indices: Value, max_norm: float, norm_type: flo
     used = widen(prims.gather(weight, places))
     norm = used.norm(norm_type, 1)
     scale = prims.where(prims.lt(max_norm, norm), prims.div(max_norm, prims.add(norm, 1e-7)), 1)
+    if weight.device.type == "cuda":  # where eager rounds the factor too
+        scale = widen(to_dtype(scale, weight.dtype))
     return combined(weight, places, demote(prims.mul(used, across_rows(scale, weight.shape[1])), weight.dtype), "set")
 
 

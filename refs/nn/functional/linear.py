@@ -59,12 +59,12 @@ def _convolve(
         raise RuntimeError(f"Input type ({input.dtype}) and bias type ({bias.dtype}) should be the same")
     if input.dtype.is_complex:
         a, b, c, d = input.real(), input.imag(), weight.real(), weight.imag()
-        ac, bd, ad, bc = (
-            _convolve(rank, x, w, None, stride, padding, dilation, groups, output_padding)
-            for x, w in ((a, c), (b, d), (a, d), (b, c))
+        real, both = (None, None) if bias is None else (bias.real(), bias.real() + bias.imag())
+        ac, bd, whole = (  # Gauss's three products, which round as eager's do
+            _convolve(rank, *operands, stride, padding, dilation, groups, output_padding)
+            for operands in ((a, c, real), (b, d, None), (a + b, c + d, both))
         )
-        result = REFS["complex"](ac - bd, ad + bc)
-        return result if bias is None else result + reshaped(bias, bias.shape + (1,) * rank)
+        return REFS["complex"](ac - bd, whole - ac - bd)
     if padding == "same":
         if set(each(stride)) != {1}:
             raise RuntimeError("padding='same' is not supported for strided convolutions")
