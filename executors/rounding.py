@@ -7,6 +7,7 @@ a multiply-add within one torch call is contracted, and what ends in half precis
 
 from collections import Counter
 from dataclasses import replace
+from math import prod
 
 import torch
 
@@ -25,12 +26,20 @@ _QUICK = {
     for prim in (prims.exp, prims.sigmoid, prims.div, prims.tanh, prims.erf)
 }
 SHARED_DIV = Prim("shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "A division by a broadcast value.")
+QUICK_SHARED_DIV = Prim("quick_shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "Good to about 22 bits.")
 
 
 def _is_discontinuous(node: Node) -> bool:
     if node.prim is prims.convert_element_type:
         return not node.dtype.is_floating_point or node.dtype.itemsize == 1
     return node.prim in _DISCONTINUOUS
+
+
+def distinct_shape(a: Node) -> tuple[int, ...]:
+    """Its shape, with 1 for the dims along which it is a broadcast, or a cast of one."""
+    while a.prim in (prims.convert_element_type, prims.demote):
+        a = a.args[0]
+    return tuple([n if stride else 1 for n, stride in zip(a.shape, a.spec.strides)])
 
 
 def _contract(node: Node, old: Node, uses: Counter[Node]) -> Node:
@@ -82,12 +91,13 @@ def settle(graph: Graph, like_eager: bool) -> Graph:
             return Node(prims.convert_element_type, node.args, node.spec, node.origin)
         if node.prim in (prims.add, prims.sub) and node.dtype in (torch.float32, torch.float64):
             return _contract(node, old, uses)
-        if node.prim in _QUICK and node.dtype is torch.float32 and old not in exact and old not in precise:
-            return Node(_QUICK[node.prim], node.args, node.spec, node.origin)
-        if node.prim is prims.div and node.dtype is torch.float32 and not like_eager and node.numel >= 1024:
+        if node.prim not in _QUICK or node.dtype is not torch.float32 or like_eager:
+            return node
+        quick = old not in exact and old not in precise
+        if node.prim is prims.div and node.numel >= 1024:
             divisor = node.args[1]
-            if not isinstance(divisor, Node) or divisor.nbytes * 8 <= node.nbytes:
-                return Node(SHARED_DIV, node.args, node.spec, node.origin)
-        return node
+            if not isinstance(divisor, Node) or 8 * prod(distinct_shape(divisor)) <= node.numel:
+                return Node(QUICK_SHARED_DIV if quick else SHARED_DIV, node.args, node.spec, node.origin)
+        return Node(_QUICK[node.prim], node.args, node.spec, node.origin) if quick else node
 
     return replace(graph.rewrite(rule), settled=True)

@@ -5,7 +5,7 @@ In registers, every floating-point type narrower than float32 is a `float`.
 
 import torch
 
-from executors.rounding import SHARED_DIV
+from executors.rounding import QUICK_SHARED_DIV, SHARED_DIV
 from prims.elementwise import category
 from prims.graph import Node
 from prims.prim import Kind
@@ -27,7 +27,8 @@ _MATH = (  # CUDA's own functions: `{f}` is the suffix of the float32 one
     "acosh atanh erf erfc erfcx erfinv lgamma pow atan2 hypot copysign fmod fma"
 )
 _OURS = (  # those of `numbers.cuh`
-    "maximum minimum sigmoid signbit divisor_scale divide_by quick_exp quick_sigmoid quick_div quick_tanh quick_erf"
+    "maximum minimum sigmoid signbit divisor_scale divide_by quick_exp quick_sigmoid quick_div quick_tanh quick_erf "
+    "quick_reciprocal"
 )
 
 _ANY = {"eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "where": "{0} ? {1} : {2}"}
@@ -96,6 +97,7 @@ def cannot_generate(node: Node) -> str | None:
     if any(isinstance(arg, complex) for arg in node.args):
         return "kernels do not compute with complex numbers"
     if node.prim.kind is Kind.ELEMENTWISE and node.prim.name not in _CASTS and not hasattr(node.prim, "cuda_source"):
-        known = node.prim is SHARED_DIV or node.prim.name in EXPRESSIONS[category(node.operands[-1].dtype)]
+        name = "div" if node.prim in (SHARED_DIV, QUICK_SHARED_DIV) else node.prim.name
+        known = name in EXPRESSIONS[category(node.operands[-1].dtype)]
         return None if known else f"{node.prim!r} has no CUDA expression"
     return None

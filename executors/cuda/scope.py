@@ -117,12 +117,13 @@ class Scope:
             if term.args:
                 return f"nv::uniform_as_eager({at}, {self.names[term.args[0]]})"
             return f"nv::uniform<{STORAGE[term.dtype]}, {count}, {term.detail.bits}>({at})"
-        text = self.read_at(term.detail, first, count, width)
-        return f"{self.names[term.mask]} ? {text} : {vector_type(term, count)}{{}}" if term.mask else text
+        return self.read_at(term.detail, first, count, width, self.names[term.mask] if term.mask else "")
 
-    def read_at(self, buffer: Node, first: Index, count: int, width: int) -> str:
-        mutable = ", false" if buffer in self.writer.written else ""
-        return f"nv::read<{count}, {width}{mutable}>({self.address(buffer, first)})"
+    def read_at(self, buffer: Node, first: Index, count: int, width: int, wanted: str = "") -> str:
+        """Where the C++ condition `wanted` is false, nothing is read and the elements are zeros."""
+        form = f"<{count}, {width}{', false' * (buffer in self.writer.written)}>"
+        address = self.address(buffer, first)
+        return f"nv::read_if{form}({wanted}, {address})" if wanted else f"nv::read{form}({address})"
 
     def compute(self, terms: Iterable[Term]) -> None:
         """Gives each term a name, after all that it needs."""

@@ -77,7 +77,8 @@ class Segment:
         if first is None or (self.vector == 1 and needs):
             return None
         if isinstance(access, Term) and access.op == "random":
-            aligned = first.alignment % min(self.vector, 128 // access.detail.bits) == 0
+            each = min(self.vector, 128 // access.detail.bits)
+            aligned = any(index.alignment % each == 0 for index in (first, first - self.aligned(scope)))
             return (first, self.vector) if aligned and not access.args else None
         buffer = access.detail if isinstance(access, Term) else access.buffer
         width = scope.writer.width

@@ -10,7 +10,10 @@ from prims.layout import span
 
 
 def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
-    """C++ for the vector, or None unless the windows are few and surely inside the tensor. No mask is needed then."""
+    """C++ for the vector, or None unless the windows are few and none crosses an end of the tensor.
+
+    What the load's mask hides is never used, so only a window that may lie outside the tensor needs a test.
+    """
     buffer, index = load.detail, load.index
     if lane.extent < 4 or loaded_terms(index):
         return None
@@ -21,16 +24,16 @@ def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
         return None
     width = scope.writer.width(buffer, base, 16 // buffer.dtype.itemsize)
     starts = sorted({address.constant // width * width for address in addresses})
-    whole = span(buffer.shape, buffer.spec.strides) // width * width
-    if index.is_affine or load.mask:
-        inside = index.low >= 0 and index.high < whole
-    else:  # the bounds of a remainder are too loose to tell
-        inside = whole == span(buffer.shape, buffer.spec.strides)
-    if not inside or len(starts) >= len({address.constant for address in addresses}):
+    size = span(buffer.shape, buffer.spec.strides)
+    inside = index.low >= 0 and index.high < size // width * width
+    gapless = width > 1 < len(starts) and starts[-1] - starts[0] < len(starts) * width  # other loads may share these
+    if not (inside or size % width == 0) or len(starts) >= len({a.constant for a in addresses}) + gapless:
         return None
-    names = {
-        start: scope.define(vector_type(load, width), "w", scope.read_at(buffer, base + start, width, width))
-        for start in starts
-    }
+    names = {}
+    for start in starts:
+        first, wanted = base + start, ""
+        if load.mask and not inside:
+            wanted = f"(Unsigned)({scope.show(first)}) < (Unsigned){scope.writer.parameters.size(size)}"
+        names[start] = scope.define(vector_type(load, width), "w", scope.read_at(buffer, first, width, width, wanted))
     items = (f"{names[a.constant // width * width]}.item[{a.constant % width}]" for a in addresses)
     return f"{{{{{', '.join(items)}}}}}"

@@ -13,7 +13,7 @@ import torch
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
 from executors.lowering.terms import Draw, Term, loaded_terms, reachable
-from executors.rounding import SHARED_DIV
+from executors.rounding import QUICK_SHARED_DIV, SHARED_DIV
 from prims import philox
 from prims.graph import Node
 from prims.layout import contiguous_strides
@@ -132,9 +132,11 @@ class Lowering:
                     terms.append(self.number(arg, dtype, (node, place)))
             if hasattr(prim, "cuda_source"):
                 return self.term("custom", node.dtype, *terms, detail=prim)
-            if prim is SHARED_DIV:
+            if prim in (SHARED_DIV, QUICK_SHARED_DIV):
                 scale = self.term("divisor_scale", dtype, terms[1])
                 a, b = (self.term("mul", dtype, term, scale) for term in terms)
+                if prim is QUICK_SHARED_DIV:
+                    return self.term("mul", dtype, a, self.term("quick_reciprocal", dtype, b))
                 return self.term("divide_by", dtype, a, b, self.term("div", dtype, self.number(1, dtype), b))
             return self._fold_index(prim.name, node.dtype, terms) or self.term(prim.name, node.dtype, *terms)
         if prim is prims.clone:

@@ -33,6 +33,14 @@ template <> struct Stored<e4m3> {
   }
 };
 
+#ifdef NV_HAS_FLOAT8
+NV_DEVICE void pack_two(e4m3* to, float a, float b) {
+  unsigned short pair = floats_to_e4m3(a, b);
+  if (!NV_E4M3_SATURATES) pair |= (fabsf(a) > 464 ? 0x7f : 0) | (fabsf(b) > 464 ? 0x7f00 : 0);
+  copy<2>(to, &pair);
+}
+#endif
+
 template <> struct Stored<e5m2> {
   using Register = float;
   static NV_DEVICE float widen(e5m2 x) { return half_to_float(x.bits << 8); }

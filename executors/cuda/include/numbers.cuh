@@ -35,7 +35,10 @@ template <class T> NV_DEVICE T maximum(T a, T b) { return a > b || a != a ? a : 
 template <class T> NV_DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 NV_DEVICE bool signbit(float x) { return bit_cast<int>(x) < 0; }
 NV_DEVICE bool signbit(double x) { return bit_cast<long long>(x) < 0; }
-NV_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+NV_DEVICE float sigmoid(float x) {  // a division with no branch; a quarter of the divisor has a normal reciprocal
+  const float quarter = fmaf(expf(-x), 0.25f, 0.25f), guess = quick_reciprocal(quarter);
+  return 0.25f * (guess > 0 ? fmaf(guess, fmaf(-quarter, guess, 1), guess) : guess);
+}
 NV_DEVICE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 // For results that end in half precision.

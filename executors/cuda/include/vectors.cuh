@@ -28,6 +28,19 @@ template <int N, int WIDTH, bool CONSTANT = true, class S> NV_DEVICE Vector<S, N
   return result;
 }
 
+// Zeros, unless `wanted`. Choosing between whole words spares narrow elements being unpacked and packed again.
+template <int N, int WIDTH, bool CONSTANT = true, class S> NV_DEVICE Vector<S, N> read_if(bool wanted, const S* from) {
+  if constexpr (sizeof(S) >= 4 || WIDTH * sizeof(S) < 4) return wanted ? read<N, WIDTH, CONSTANT>(from) : Vector<S, N>{};
+  else {
+    constexpr int PER_WORD = 4 / sizeof(S);
+    const auto words = read_if<N / PER_WORD, WIDTH / PER_WORD, CONSTANT>(wanted, (const unsigned*)from);
+    Vector<S, N> result;
+#pragma unroll
+    for (int i = 0; i < N; i += WIDTH) copy<WIDTH * sizeof(S)>(result.item + i, words.item + i / PER_WORD);
+    return result;
+  }
+}
+
 template <int WIDTH, class S, int N> NV_DEVICE void read_async(Vector<S, N>& shared, const S* from) {
 #pragma unroll
   for (int i = 0; i < N; i += WIDTH) copy_async<WIDTH * sizeof(S)>(shared.item + i, from + i);
