@@ -162,15 +162,15 @@ class _Kernel:
         return Axis("row", self.problem.rows).index
 
     def _choose_held(self, phases: list[Work], scope: Scope) -> None:
-        """The large loads that can be issued before anything is computed."""
+        """The loads that can be issued before anything is computed."""
         spaces, size = self.spaces, self.problem.batch * self.problem.rows * self.problem.width
         row = scope.child(spread(self._row_index(), spaces.rows))
         loads = [t for t in self.terms if t.op == "load" and t.phase == 0 and not t.axes.isdisjoint(spaces.inner)]
-        loads = [term for term in loads if extent(term.axes) >= size]
+        large = [term for term in loads if extent(term.axes) >= size]
         self.fetched = [
             [
                 term
-                for term in loads
+                for term in large
                 if segment.contiguous(term, row.child(segment.coordinates)) and _is_simple(term, segment)
             ]
             for segment in self.segments
@@ -179,7 +179,7 @@ class _Kernel:
         if spaces.transposed:
             along = Axis("u", self.schedule.unroll)
             placed = row.child(self.segments[0].coordinates).place
-            others = [term for term in loads if term not in self.fetched[0] and not term.needs]
+            others = [t for t in loads if not (t in self.fetched[0] or t.needs or t.axes.isdisjoint(spaces.rows))]
             self.turned = [term for term in others if without(placed(term.index), along) is not None]
 
     def _hoist(self, phases: list[Work], scope: Scope) -> None:
@@ -234,7 +234,7 @@ class _Kernel:
         return places
 
     def _is_shared(self, segment: Segment, term: Term, scope: Scope) -> bool:
-        if self.schedule.hold != "shared" or segment is not self.segments[0] or term.mask:
+        if self.schedule.hold != "shared" or segment is not self.segments[0]:
             return False
         row = scope.child({**spread(self._row_index(), self.spaces.rows), **segment.coordinates})
         place = segment.contiguous(term, row)
@@ -250,7 +250,8 @@ class _Kernel:
             for term, target in places.items():
                 first, width = segment.contiguous(term, scope) or (ZERO, 0)
                 if segment.held[term].startswith("nv::read_shared"):
-                    self.writer.line(f"nv::read_async<{width}>({target}, {scope.address(term.detail, first)});")
+                    guard = f"if ({scope.names[term.mask]}) " if term.mask else ""  # what it hides is never used
+                    self.writer.line(f"{guard}nv::read_async<{width}>({target}, {scope.address(term.detail, first)});")
                 else:
                     self.writer.line(f"{target} = {scope.read(term, first, segment.vector, width)};")
 

@@ -1,10 +1,14 @@
-"""A sum over a one-hot row is its hot element. The backward of a class loss has one, and this spares it a pass."""
+"""Rows that are constant but for one element, as in the backward of a class loss or of picking one logit.
+
+Made by a comparison, such a row needs no memory, and its sum is its hot element.
+"""
 
 from collections.abc import Callable
 
 import torch
 
 import prims
+from executors.lowering.values import FOLDS
 from prims.graph import Node
 
 _CASTS = (prims.convert_element_type, prims.demote)
@@ -17,6 +21,28 @@ def _counts_along(node: Node, dim: int) -> bool:
         root = root.args[0]
     along = all(stride == (d == dim) for d, stride in enumerate(node.spec.strides) if node.shape[d] > 1)
     return root.prim is prims.iota and along and node.spec.offset == 0
+
+
+def one_hot_scatter(node: Node, make: Callable[..., Node]) -> Node | None:
+    """`where(iota == label, hot, cold)`, if `node` scatters one element into each row of a constant."""
+    base, indices, source, combine = node.args
+    base = base.root
+    while base.prim is prims.clone or base.prim in _CASTS:
+        base = base.args[0].root
+    if base.prim is not prims.full or (base.dtype is not node.dtype and base.args[1] != 0):
+        return None
+    dims = tuple(range(len(node.shape)))
+    picked = [d for d in dims if len(source.shape) == len(dims) and source.shape[d] != node.shape[d]]
+    if len(picked) != 1 or source.shape[dim := picked[0]] != 1:
+        return None
+    if not all(_counts_along(indices[d], d) for d in dims if d != dim):
+        return None
+    counter, cold = make(prims.iota, node.shape[dim], node.spec.device), base.args[1]
+    label = make(prims.gather, counter, (indices[dim],))  # which checks it
+    hot = source if combine == "set" else make(FOLDS[combine], source, cold)
+    label, hot = (make(prims.broadcast_in_dim, a, node.shape, dims) for a in (label, hot))
+    test = make(prims.eq, make(prims.broadcast_in_dim, counter, node.shape, (dim,)), label)
+    return Node(prims.where, (test, hot, cold), node.spec, node.origin)
 
 
 def one_hot_sum(node: Node, make: Callable[..., Node]) -> Node | None:

@@ -16,16 +16,18 @@ import prims
 from executors.cuda.expressions import cannot_generate
 from executors.fusion import spaces
 from executors.fusion.in_place import scatters_in_place
-from executors.fusion.one_hot import one_hot_sum
+from executors.fusion.one_hot import one_hot_scatter, one_hot_sum
+from executors.fusion.orders import broadcast_back, read_order, small_copy, turn_operands
 from executors.fusion.scans import needs_pieces, scan_in_pieces
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
 from executors.runtime.target import Properties
 from prims.graph import INPUT, PICK, Graph, Node, Origin, Update, ancestors
-from prims.layout import contiguous_strides, memory_order
+from prims.layout import Shape, contiguous_strides, memory_order
 from prims.prim import Kind, Prim, Spec
 
 UNROLL_LIMIT = 16  # elements
+TINY_ROW = 4  # elements that are unrolled even along memory
 HELD_ACROSS = 256  # the longest reduction across the memory order that a block keeps in registers
 CAT_PARTS = 8
 _NOMINAL_SLOTS = 2
@@ -84,37 +86,6 @@ class Prepared:
     aliases: dict[Node, Node] = field(default_factory=dict)  # scatters, and the input whose memory each one takes over
 
 
-def _read_order(graph: Graph) -> dict[Node, tuple[int, ...]]:
-    """For each node, the strides of the largest tensor that it is computed from: the order its data arrives in."""
-    order: dict[Node, tuple[int, ...]] = {}
-    for node in graph.nodes:
-        if not isinstance(node.spec, Spec):
-            continue
-        order[node] = node.spec.strides
-        if node.prim.kind is Kind.ELEMENTWISE or node.prim is prims.clone:
-            full = [order[a] for a in node.operands if a.shape == node.shape]
-            order[node] = max(full, key=lambda strides: prod(compress(node.shape, strides)), default=node.spec.strides)
-        elif node.prim.kind is Kind.VIEW and node.prim is not prims.as_strided:
-            source = node.args[0]
-            if order[source] != source.spec.strides:
-                try:
-                    order[node] = node.prim.meta(source.spec._replace(strides=order[source]), *node.args[1:]).strides
-                except RuntimeError:
-                    continue
-    return order
-
-
-def _broadcast_back(graph: Graph) -> set[Node]:
-    """The nodes that are later broadcast, with no reduction or library call between."""
-    result: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node.prim.kind in (Kind.VIEW, Kind.ELEMENTWISE, Kind.MOVEMENT) and (
-            node in result or (node.prim is prims.broadcast_in_dim and node.numel > node.args[0].numel)
-        ):
-            result.update(node.operands)
-    return result
-
-
 def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Properties) -> str:
     source, dims = node.args
     order = [dim for dim in memory_order([stride or inf for stride in strides]) if source.shape[dim] > 1]  # type: ignore[misc]
@@ -122,7 +93,7 @@ def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Proper
     while order and order[-1] in dims:
         run *= source.shape[order.pop()]
     outer = prod(compress(source.shape, strides)) < node.numel  # its result is larger than what it reads
-    if can_unroll(node) and (length == 1 or ((run == 1 or outer) and length <= UNROLL_LIMIT)):
+    if can_unroll(node) and length <= (UNROLL_LIMIT if run == 1 or outer else 1 if reused else TINY_ROW):
         return "unrolled"
     if source.numel < spaces.LARGE and 8 * length < spaces.LARGE:  # one launch is quicker than two, however it reads
         return "row"
@@ -139,7 +110,7 @@ class _Rewriter:
     def __init__(self, graph: Graph, device: torch.device, properties: Properties) -> None:
         self.device, self.properties = device, properties
         self.result = Prepared(graph)
-        self.order, self.reused = _read_order(graph), _broadcast_back(graph)
+        self.order, self.reused = read_order(graph), broadcast_back(graph)
         self.siblings = {sibling_key(node.prim, node) for node in graph.nodes if node.prim.kind is Kind.REDUCTION}
         self.partials: dict[tuple, tuple[Node, ...]] = {}
         self.origin: Origin | None = None
@@ -179,6 +150,9 @@ class _Rewriter:
             return node
         if node.prim.kind is Kind.REDUCTION:
             return self.reduction(old, node)
+        if node.prim.kind is Kind.ELEMENTWISE and node.numel >= 16 * spaces.LARGE:
+            orders = dict(zip(node.operands, (self.order[operand] for operand in old.operands)))
+            return node.with_operands(lambda a: self.staged(a, orders[a], self.order[old]))
         if node.prim is prims.cat:
             return self.cat(node)
         if node.prim is prims.scan:
@@ -191,12 +165,21 @@ class _Rewriter:
             base, indices, source, combine = node.args
             if source.numel == 0:
                 return self.make(prims.clone, base, node.spec.strides)
+            if (dense := one_hot_scatter(node, self.make)) is not None:
+                return dense
             has_atomic = node.dtype.itemsize >= 4 or (combine == "sum" and node.dtype in HALF)
             if combine != "set" and not has_atomic:
                 wide = torch.float32 if node.dtype.is_floating_point else torch.int32
                 node = self.make(prims.scatter, self.cast(base, wide), indices, self.cast(source, wide), combine)
                 return self.cast(node, old.dtype)
         return node
+
+    def staged(self, operand: Node, strides: Shape, wanted: Shape) -> Node:
+        copy = small_copy(operand, strides, wanted, self.make)
+        if copy is None:
+            return operand
+        self.result.forced.add(copy)
+        return self.make(prims.broadcast_in_dim, copy, operand.shape, tuple(range(len(wanted))))
 
     def cat(self, node: Node) -> Node:
         """Each element of a cat costs a selection for each part, so many parts are joined a few at a time."""
@@ -244,6 +227,7 @@ class _Rewriter:
 
 
 def prepare(graph: Graph, device: torch.device, properties: Properties) -> Prepared:
+    graph = turn_operands(graph)
     rewriter = _Rewriter(graph, device, properties)
     graph, result = graph.rewrite(rewriter), rewriter.result
 

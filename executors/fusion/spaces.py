@@ -6,7 +6,7 @@ the *rows*. *Batch* axes only multiply the grid. Unrolled axes belong to none, a
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from executors.fusion.stage import Access, Stage
@@ -37,6 +37,8 @@ class Spaces:
     def partial_form(self, stage: Stage) -> str:
         """column: down the rows, by each thread. tile: along a block's part of a row. segment: by a few lanes."""
         reduced = stage.reduced
+        if self.transposed:
+            return "column"
         if reduced.issuperset(self.inner):
             return "tile"
         return "column" if self.rows and reduced.issuperset(self.rows) and not self.by_segment(stage) else "segment"
@@ -106,42 +108,79 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     large = extent(axes) >= LARGE
     if large and len({unit_axis(write) for write in writes} - {None}) > 1:
         raise Refusal("their results lie in different memory orders")
+    if not reductions and not partials:
+        return _elementwise_spaces(order, lead, reads) if large else _arranged(order, lead, frozenset(), axes)
+    tiles = _summing_tiles(axes, reads, writes, partials) if large and not reductions else None
+    last = tiles.inner[-1:] if tiles else order[-1:]
+    if large and any(unit_axis(write) not in (*last, None) for write in writes):
+        raise Refusal("a result is transposed against what the reduction reads")
+    if tiles:
+        return tiles
+    beside = [read for stage in full if not stage.reduced for read in stage.reads if read.buffer not in produced]
+    if large and (turned := _tiles(order, lead, beside)) and extent(turned.rows) >= MIN_SEGMENT:
+        raise Refusal("one reads an operand that is transposed against the other's rows")
+    divided = _arranged(order, lead, *_reduction_spaces(order, reduced, partials))
+    _check_partials(divided, partials, bool(reductions))
+    odd_columns = extent(divided.inner) % 4 and "column" in map(divided.partial_form, partials)
+    if large and odd_columns and any(stage.draws and stage.kind != "partial" for stage in full):
+        raise Refusal("column sums of this width would make it draw its random numbers one by one")
+    return divided
 
-    def spaces(rows: frozenset[Axis], inner: frozenset[Axis], transposed: Axis | None = None) -> Spaces:
-        row_axes = sorted((axis for axis in order if axis in rows), key=lambda axis: axis == transposed)
-        batch = tuple(axis for axis in order if axis not in rows and axis not in inner)
-        across = bool(inner) and order[-1] not in inner
-        return Spaces(batch, tuple(row_axes), tuple(a for a in order if a in inner), lead, across, bool(transposed))
 
-    if reductions or partials:
-        if large and order and any(unit_axis(write) not in (order[-1], None) for write in writes):
-            raise Refusal("a result is transposed against what the reduction reads")
-        result = _reduction_spaces(order, reduced, partials)
-        divided = spaces(*result)
-        _check_partials(divided, partials, bool(reductions))
-        return divided
-    if large:
-        for read in sorted(reads, key=lambda a: -a.nbytes):
-            along = unit_axis(read)
-            crosses = along in axes and along != order[-1] and order[-1] in read.index.axes
-            if crosses and along is not None and read.elements * 8 >= extent(axes):
-                tiles = _transposed(order, along, lead, read)
-                # Where either run is very short, a flat vector reads a few windows instead.
-                if extent(tiles.inner) > 4 and (along.extent % 2 == 0 or extent(tiles.rows) >= 16):
-                    return tiles
-        small = [read for read in reads if order[-1] in read.index.axes and read.elements * 64 <= extent(axes)]
-        rows = axes.difference(*(read.index.axes for read in small))
-        per_point = [sum(a.buffer.dtype.itemsize for a in set(reads) if (a in small) is kind) for kind in (True, False)]
-        if per_point[0] > max(4, 2 * per_point[1]) and extent(rows) >= 64:
-            last_row = max(order.index(axis) for axis in rows)
-            inner = frozenset(order[last_row + 1 :])
-            if extent(inner) >= 32 and extent(inner) % 8 == 0:  # each thread then loads its columns' operands once
-                return spaces(rows, inner)
-        for count in range(1, len(order)):
-            run = frozenset(order[-count:])
-            if extent(run) >= LONG_RUN and sum(run.isdisjoint(r.index.axes) and r.elements > 1 for r in set(reads)) > 2:
-                return spaces(frozenset(), run)  # what is constant along it is then worked out once by each thread
-    return spaces(frozenset(), axes)
+def _arranged(order: list[Axis], lead: Access, rows: frozenset[Axis], inner: frozenset[Axis]) -> Spaces:
+    def ordered(space: frozenset[Axis]) -> tuple[Axis, ...]:
+        return tuple(axis for axis in order if axis in space)
+
+    across = bool(inner) and order[-1] not in inner
+    return Spaces(ordered(frozenset(order) - rows - inner), ordered(rows), ordered(inner), lead, across)
+
+
+def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) -> Spaces:
+    """Large work is flat, unless tiles, rows or runs would spare it loads."""
+    if tiles := _tiles(order, lead, reads):
+        return tiles
+    axes, along = frozenset(order), {read for read in reads if order[-1] in read.index.axes}
+    small = {read for read in along if read.elements * 64 <= extent(axes)}
+    rows = axes.difference(*(read.index.axes for read in small))
+    per_point = [sum(read.buffer.dtype.itemsize for read in kind) for kind in (small, along - small)]
+    if per_point[0] > max(4, 2 * per_point[1]) and extent(rows) >= 64:
+        inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
+        if extent(inner) >= 32:  # each thread then loads its columns' operands once
+            return _arranged(order, lead, rows, inner)
+    for count in range(1, len(order)):
+        run = frozenset(order[-count:])
+        if extent(run) >= LONG_RUN and sum(run.isdisjoint(r.index.axes) and r.elements > 1 for r in set(reads)) > 2:
+            return _arranged(order, lead, frozenset(), run)  # a thread works out once what is constant along it
+    return _arranged(order, lead, frozenset(), axes)
+
+
+def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Spaces | None:
+    """Transposed spaces, if a large read runs across the order of `lead`."""
+    for read in sorted(reads, key=lambda a: -a.nbytes):
+        along = unit_axis(read)
+        crosses = along in order[:-1] and order[-1] in read.index.axes
+        if crosses and along is not None and read.elements * 8 >= extent(order):
+            tiles = _transposed(order, along, lead, read)
+            # Where either run is very short, a flat vector reads a few windows instead.
+            if extent(tiles.inner) > 4 and (along.extent % 2 == 0 or extent(tiles.rows) >= 16):
+                return tiles
+    return None
+
+
+def _summing_tiles(
+    axes: frozenset[Axis], reads: list[Access], writes: list[Access], partials: list[Stage]
+) -> Spaces | None:
+    """Transposed spaces whose rows are summed, if the sums read in two orders. At best they follow the writes."""
+    common, found = axes.intersection(*(stage.reduced for stage in partials)), []
+    leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
+    for lead in leads.values():
+        crossing = [read for read in reads if unit_axis(read) in common]
+        if tiles := _tiles(_order(axes, lead, partials[0]), lead, crossing):
+            rows = tuple(itertools.takewhile(common.__contains__, reversed(tiles.rows)))[::-1]
+            if extent(rows) >= MIN_SEGMENT <= 2 * extent(tiles.inner):
+                found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
+    written = {unit_axis(write) for write in writes}
+    return max(found, key=lambda tiles: (tiles.inner[-1] in written, tiles.inner[-1] not in common), default=None)
 
 
 def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> Spaces:

@@ -16,7 +16,8 @@ from executors.lowering.values import Lowering, Point, address
 from prims.graph import Node
 from prims.prim import Kind
 
-MAX_UNROLLED = 4  # the most parts that one cat is written out in
+MAX_UNROLLED = 4  # the most parts of a cat, or points that share work, that one thread computes
+_MANY_POINTS, _MUCH_WORK = 2**16, 32  # from which on it pays to look for work that points share
 Values = Mapping[Axis, Index]
 
 
@@ -53,6 +54,11 @@ class Stage:
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.point))
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers."""
+        return any(not read.elements and read.index.terms for read in self.reads)
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -145,22 +151,47 @@ def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | No
     return None
 
 
+def _sharing_split(stage: Stage, terms: list[Term], lower: Callable[[Stage], list[Term]], axes: Axes) -> Values | None:
+    """Writes out a short axis along which much of the work is the same, as it is within a pooling window."""
+    points = prod(axis.extent for axis in stage.axes)
+    if stage.kind not in ("value", "partial") or len(terms) < _MUCH_WORK or points < _MANY_POINTS:
+        return None
+    accesses = [stage.write, *(access(term.detail, term.index) for term in terms if term.op == "load")]
+    large = [a.index for a in accesses if 16 * a.elements >= points]
+    in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(factor) < 8}
+
+    def work(terms: list[Term]) -> int:
+        return sum(not term.axes.isdisjoint(in_vectors) for term in terms)
+
+    room = MAX_UNROLLED // prod(axis.extent for axis in stage.axes if axis.unrolled)
+    for axis in sorted(stage.axes - in_vectors, key=str):
+        last_reduced = {a for a in stage.reduced if not a.unrolled} == {axis}
+        if not axis.unrolled and axis.extent <= room and not last_reduced and work(terms) >= _MUCH_WORK:
+            values = {axis: axes.new(axis.extent, unrolled=True).index}
+            if work(lower(stage.renamed(values))) <= 0.7 * work(terms) * axis.extent:
+                return values
+    return None
+
+
 def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.device, axes: Axes) -> Stage:
     """Gives a stage its axes, split until its reads need as few divisions and selections as they can."""
     shape = enumerate(stage.sources[0].shape)
     keeps = (0,) if stage.node.prim is FINISH and stage.kind == "reduce" else ()  # even a single slot is a row
     stage = replace(stage, point=tuple(axes.new(n).index if n > 1 or dim in keeps else ZERO for dim, n in shape))
-    while True:
+
+    def lower(stage: Stage) -> list[Term]:
         lowering, ends = Lowering(in_memory, device), []
         for values in assignments(stage.axes):
             ends += stage.terms(lowering, values)
             if stage.kind == "scatter":
-                ends += loaded_terms(
-                    lowering.scatter_address(stage.node, tuple(i.replace(values) for i in stage.point))
-                )
-        terms = reachable(ends)
+                point = tuple(index.replace(values) for index in stage.point)
+                ends += loaded_terms(lowering.scatter_address(stage.node, point))
+        return reachable(ends)
+
+    while True:
+        terms = lower(stage)
         split = _division_split([term.index for term in terms if term.index], axes)
-        split = split or _selection_split(stage, terms, axes)
+        split = split or _selection_split(stage, terms, axes) or _sharing_split(stage, terms, lower, axes)
         if split is None:
             break
         stage = stage.renamed(split)

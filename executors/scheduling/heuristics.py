@@ -78,6 +78,11 @@ def _best_lanes(vectors: int, most: int) -> int:
     return lanes
 
 
+def _narrowness(problem: Problem) -> int:
+    """How many times more columns a block takes, and rows a thread, where the width allows no wide vectors."""
+    return 4 if problem.vector <= 2 else 1
+
+
 def _fit(vectors: int, steps: int, most: int, extra: Callable[[int, int], float] = lambda *_: 0) -> tuple[int, int]:
     """Lanes and steps that cover a row with few idle, in about so many steps. Lanes are part of a warp, or warps."""
 
@@ -103,30 +108,35 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
         tiles = ceil_div(vectors, tuning.threads * steps)
         return replace(base, lanes=tuning.threads, steps=steps, tiles=tiles, resident=resident)
     vectors = problem.width // problem.vector
-    if problem.spaces.transposed:
-        along = problem.spaces.rows[-1].extent
-        unroll = min(along & -along, max(problem.vector, 4), 8)
-        lanes = min(tuning.tile_lanes, ceil_power(vectors))
-        lanes = max(lanes, tuning.threads // ceil_power(problem.rows // unroll))
-        tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), unroll=unroll)
-        return _all_rows(replace(tile, height=tuning.threads // lanes), problem)
-    lanes = _best_lanes(vectors, tuning.column_lanes)
-    unroll = _clamp(floor_power(2 * tuning.flight_bytes // (max(problem.read_bytes, 2) * problem.vector)), 1, 4)
+    narrow = _narrowness(problem)
+    lanes, rows = _best_lanes(vectors, min(tuning.column_lanes * narrow, tuning.threads)), tuning.loop_rows * narrow
+    unroll = floor_power(2 * tuning.flight_bytes // (max(problem.read_bytes, 2) * problem.vector))
+    unroll = min(unroll, 4 if narrow == 1 else 8)
     tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), height=tuning.threads // lanes)
     most = ceil_div(problem.rows, tile.height * unroll)
     filling = ceil_div(16 * device.multiprocessors, tile.tiles * problem.batch)
-    return replace(
-        tile, unroll=unroll, row_blocks=_clamp(ceil_div(most * unroll, tuning.loop_rows), min(filling, most), most)
-    )
+    return replace(tile, unroll=unroll, row_blocks=_clamp(ceil_div(most * unroll, rows), min(filling, most), most))
+
+
+def _transposed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
+    """With column sums, a block goes on down the rows once there are enough blocks."""
+    vectors, along = problem.width // problem.vector, problem.spaces.rows[-1].extent
+    unroll = min(along & -along, max(problem.vector, 4), 8)
+    lanes = min(tuning.tile_lanes, ceil_power(vectors))
+    lanes = max(lanes, tuning.threads // ceil_power(problem.rows // unroll))
+    tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), unroll=unroll)
+    tile = _all_rows(replace(tile, height=tuning.threads // lanes), problem)
+    filling = ceil_div(tuning.waves * device.multiprocessors, tile.tiles * problem.batch)
+    return replace(tile, row_blocks=min(tile.row_blocks, filling)) if problem.forms else tile
 
 
 def _columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Sums down the rows, with no row reduction: as many blocks as are resident at once, each with many rows."""
     vectors, threads = problem.width // problem.vector, tuning.column_threads
-    lanes = _best_lanes(vectors, min(tuning.column_lanes, threads))
+    lanes = _best_lanes(vectors, min(tuning.column_lanes * _narrowness(problem), threads))
     height, tiles = threads // lanes, ceil_div(vectors, lanes)
     per_row = max(problem.read_bytes, 2) * problem.vector
-    unroll = _clamp(floor_power(tuning.stream_bytes // per_row), 1, 8)
+    unroll = _clamp(floor_power(tuning.stream_bytes // per_row), 1, 16 if problem.operations <= 48 else 8)
     registers = 40 + ((4 * problem.columns + problem.small_bytes) * problem.vector + per_row * unroll) // 4
     resident = _clamp(device.registers_per_multiprocessor // (threads * registers), 1, 4)
     room, across = resident * device.multiprocessors, tiles * problem.batch
@@ -172,6 +182,8 @@ def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), height=max(height, tuning.threads // lanes))
     if schedule.steps > max(elements, 16):
         schedule = replace(schedule, steps=8, hold="stream")
+    elif problem.read_bytes <= 2:  # or small operands are all loaded early
+        schedule = replace(schedule, resident=1024 // schedule.threads)
     return _all_rows(schedule, problem)
 
 
@@ -183,7 +195,8 @@ def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuni
     schedule = replace(base, lanes=lanes, steps=steps, hold="stream", row_blocks=problem.rows)
     most = max(1, chunks // lanes)
     if not problem.reductions:
-        return replace(schedule, tiles=_clamp(ceil_div(tuning.waves * device.multiprocessors, rows), 1, most))
+        tiles = _clamp(ceil_div(tuning.waves * device.multiprocessors, rows), 1, most)
+        return replace(schedule, tiles=tiles, resident=max(1, 768 // lanes) if problem.operations > 48 else 1)
     filling = ceil_power(ceil_div(device.multiprocessors * 7 // 8, rows))
     return replace(schedule, cluster=min(filling, floor_power(most), device.max_cluster))
 
@@ -193,11 +206,15 @@ def _in_registers(base: Schedule, problem: Problem, device: Properties, tuning: 
     steps = min(
         tuning.row_bytes // (per_vector * problem.unrolled), MAX_WRITTEN_OUT // (problem.operations * base.vector)
     )
-    lanes, _ = _fit(vectors, _clamp(steps, 1, 8), 1024)
+    steps, fewest = _clamp(steps, 1, 8), min(32 // max(base.vector, 4), floor_power(vectors))  # fewer waste sectors
+    lanes, _ = _fit(vectors, steps, 1024, lambda lanes, _: 0.3 * max(0, log2(fewest / lanes)))
     if problem.rows * problem.batch < 2 * device.multiprocessors:  # too few, so each is spread as wide as it goes
         lanes = max(lanes, min(ceil_power(vectors), 256))
     schedule = replace(base, lanes=lanes, steps=ceil_div(vectors, lanes), height=max(1, tuning.threads // lanes))
-    if schedule.steps * per_vector <= 64 and problem.operations <= 48 and problem.small_bytes and base.vector == 8:
+    plenty = problem.rows >= 8 * steps * schedule.height * device.multiprocessors
+    if schedule.steps == 1 and lanes <= 32 and plenty and not problem.forms:  # several rows make up for a short one
+        schedule = replace(schedule, unroll=min(floor_power(steps), 4))
+    elif schedule.steps * per_vector <= 64 and problem.operations <= 48 and problem.small_bytes and base.vector == 8:
         schedule = replace(schedule, resident=1024 // schedule.threads)  # or small operands are all loaded early
     return _all_rows(schedule, problem)
 
@@ -245,6 +262,8 @@ def _scan(problem: Problem, tuning: Tuning) -> Schedule:
 def choose(problem: Problem, device: Properties, tuning: Tuning = DEFAULT) -> Schedule:
     if problem.scans:
         return _scan(problem, tuning)
+    if problem.spaces.transposed:
+        return _transposed(problem, device, tuning)
     if problem.spaces.across and (problem.reductions or problem.forms):
         return _across(problem, device, tuning)
     if "column" in problem.forms:

@@ -77,6 +77,8 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     partials = [stage for stage in stages if stage.kind == "partial"]
     small_results = {stage.node for stage in stages if stage.kind == "reduce" or stage not in full}
     vector, ragged_vector = _vectors(spaces, large + [w for w in writes if w.index.axes >= inner], misaligned)
+    if stages[0].kind == "scatter" and stages[0].node.args[3] != "set":  # so that a warp's atomics leave no gaps
+        vector, ragged_vector = (min(n, 16 // stages[0].node.dtype.itemsize) for n in (vector, ragged_vector))
     unrolled = len(list(assignments(frozenset().union(*(stage.axes for stage in stages)))))
     operations = sum(stage.operations for stage in stages)
     while max(vector, ragged_vector) > 1 and operations * max(vector, ragged_vector) > MAX_WRITTEN_OUT * unrolled:

@@ -39,6 +39,18 @@ def test_kernels_draw_what_the_prims_define(name, dtype, numerics, device, execu
     assert ours[0][1].float().mean().item() == pytest.approx(0.7, abs=2 / x.numel() ** 0.5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [49, 197, 1001])
+def test_rows_of_odd_width_draw_what_the_prims_define(width, device, executor):
+    def masks(executor):
+        fast = nvprims.jit(lambda x, b: F.dropout((x + b).softmax(-1), 0.2), executor=executor)
+        y = seeded(fast, x, b)
+        return y == 0, y, torch.autograd.grad(y, (x, b), x.detach())
+
+    x, b = (torch.randn(n, device=device, requires_grad=True) for n in ((400, width), width))
+    torch.testing.assert_close(masks(executor), masks("aten"))
+
+
 def test_neighbours_that_share_a_word_are_independent(device, executor):
     mask = seeded(nvprims.jit(twice, executor=executor), torch.ones(2**17, dtype=torch.float16, device=device))[0][1]
     assert (torch.corrcoef(mask.view(-1, 8).T.float()).cpu() - torch.eye(8)).abs().max() < 0.035

@@ -95,6 +95,42 @@ def test_a_class_loss_needs_no_reduction_in_backward(device, executor):
     assert "combine" not in body(nvprims.explain(F.cross_entropy, x, y, executor=executor).kernels[-1])
 
 
+def test_picking_a_log_probability_needs_no_scatter_in_backward(device, executor):
+    def fn(x, y):
+        return x.log_softmax(-1).gather(-1, y)
+
+    x, y = torch.randn(2, 4, 1000, device=device, requires_grad=True), torch.randint(1000, (2, 4, 1), device=device)
+    (got,) = torch.autograd.grad(nvprims.jit(fn, executor=executor)(x, y).square().sum(), x)
+    torch.testing.assert_close(got, torch.autograd.grad(fn(x, y).square().sum(), x)[0])
+    (kernel,) = nvprims.explain(fn, x, y, executor=executor).backward.kernels
+    assert "combine" not in body(kernel) and "atomic" not in body(kernel)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32])
+@pytest.mark.parametrize("reduce", ["sum", "prod", "amax", "amin"])
+def test_one_element_is_scattered_into_each_row_of_a_constant(run, reduce, dtype):
+    index, values = torch.randint(7, (5, 1, 9)), (torch.randn(5, 1, 9) * 4).to(dtype)
+    run(lambda i, v: v.new_full((5, 7, 9), 2).scatter_reduce(1, i, v, reduce), index, values)
+    assert len(run(lambda i, v: v.new_full((5, 7, 9), 2).scatter(1, i, v), index, values).kernels) == 1
+
+
+def test_an_index_into_rows_of_a_constant_is_checked():
+    with pytest.raises(IndexError):
+        nvprims.jit(lambda i: torch.zeros(2, 4).scatter(1, i, 1.0), executor="emulator")(torch.tensor([[0], [4]]))
+
+
+def test_a_small_operand_in_another_order_is_turned_first(run):
+    x, table, index = torch.randn(32, 8, 64, 64), torch.randn(100, 8), torch.randint(100, (64, 64))
+    report = run(lambda x, t, i: (x + t[i].permute(2, 0, 1)).softmax(-1), x, table, index)
+    assert len(report.kernels) == 2 and "checked" not in body(report.kernels[1])
+    run(lambda x, a, b: x * (a.mT + b), x, torch.randn(64, 64), torch.randn(32, 8, 1, 1))
+
+
+def test_rows_read_one_order_where_two_meet(run):
+    report = run(lambda x, y: (x + y.T).softmax(-1), torch.randn(256, 512), torch.randn(512, 256))
+    assert [kernel.bytes_moved // 2**19 for kernel in report.kernels] == [3, 2]
+
+
 def test_an_index_is_checked_along_a_broadcast_dim():
     fast = nvprims.jit(lambda a, i: a.expand(3, 2).gather(0, i), executor="emulator")
     with pytest.raises(IndexError):
@@ -120,10 +156,22 @@ def test_division_by_a_shared_divisor_rounds_as_division_does(run):
     run(lambda a, b: (a / b).view(torch.int32).where(~(a / b).isnan(), 0), a, b, strict=False)
 
 
+def test_a_quick_division_by_a_shared_divisor_has_the_whole_range(run):
+    special = [0.0, -0.0, math.inf, math.nan, 1e-40, -1e-36, 3.0, 1e33, -3e38]
+    a, b = torch.tensor(special * 128).bfloat16(), torch.tensor(special).bfloat16()[:, None]
+    run(lambda a, b: a / b, a, b, rtol=2**-7, atol=1e-40)
+
+
+def test_a_float32_sigmoid_is_as_accurate_as_eagers_down_to_zero(run):
+    x = torch.cat([torch.linspace(-110, 30, 20_000), torch.tensor([-math.inf, math.inf, math.nan, -1e30])])
+    run(torch.sigmoid, x, rtol=3e-7, atol=3e-45)
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_float8_rounds_as_eager_does(run, dtype):
     every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     run(lambda x: x.to(dtype).float(), every_half, rtol=0, atol=0)
+    run(lambda x: x.to(dtype).view(torch.uint8), every_half.nan_to_num(), strict=False)
     run(lambda x: x.float(), torch.arange(256).byte().view(dtype), rtol=0, atol=0)
 
 

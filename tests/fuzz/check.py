@@ -38,6 +38,7 @@ def forced(name):
     with (
         mock.patch("executors.plan.choose", forced_choice),
         mock.patch.multiple("executors.fusion.spaces", LARGE=64, LONG_RUN=32),
+        mock.patch.multiple("executors.fusion.stage", _MANY_POINTS=64, _MUCH_WORK=4),
         mock.patch.multiple("executors.fusion.scans", _ALONG=(4, 16), _ACROSS=(64, 4)),
     ):
         yield

@@ -104,6 +104,7 @@ class _Builder:
         start, keep = r.randrange(n + 1) // 2, r.random() < 0.6
         window = f"[{':, ' * d}{start}:{r.randint(start, n)}:{r.choice([1, 1, 2, 3])}]"
         index = f"(torch.arange({r.choice([1, 5, 16])}, device={a}.device) * 7 % {max(n, 1)})"
+        turned = f"{a}.transpose({d}, {e}).contiguous().transpose({d}, {e})"
         choices = {  # by what they need: s, smooth; x, exact operands; i, an inexact result; m, a mutation
             "s": ["{a} + {b}", "{a} - {b}", "{a} * {b}", "-{a}", "{a} * 2", "{a} + 1.0", "{a}.clone()", "{a}.contiguous()",
                   f"{a}.sum({dims}, {keep})", f"{a}.sum({d}, True)", f"{a} - {a}.sum({dims}, True)", f"{a}.sum()",
@@ -115,11 +116,15 @@ class _Builder:
                   f"{a}.unfold({d}, {min(n, 3)}, 2)", f"{a}.diagonal(0, {d}, {e})", f"{a}.float()", f"{a}.tril()",
                   f"{a}.index_add({d}, {index}, {a}.index_select({d}, {index}))", f"{a}.repeat({[1] * (len(shape) - 1) + [2]})",
                   f"{a}.repeat_interleave(2, {d})", f"{a}[..., {r.randrange(2)}::2]", f"{a}.transpose({d}, {e}).contiguous()",
-                  f"({a} - {a}.sum(-1, True)) * {a}[..., :1] + {a}[..., -1:]", f"({a} * {{b}} + {a}).sum(0)"],
+                  f"({a} - {a}.sum(-1, True)) * {a}[..., :1] + {a}[..., -1:]", f"({a} * {{b}} + {a}).sum(0)",
+                  f"({a} * {turned}).sum({dims}, {keep})", f"{a} - ({a} * {turned}.float()).sum({d}, True) * {turned}",
+                  f"{a} + {a}.narrow({e}, 0, 1).transpose({d}, -1).contiguous().transpose({d}, -1)",
+                  f"F.pad({a}, (1, -1)) + F.pad({a}, (-2, 2)) * {a}", "F.avg_pool2d({a}, 3, 1, 1, divisor_override=1)"],
             "x": ["torch.maximum({a}, {b})", "{a} > {b}", "torch.where({a} > 0, {a}, {b})", "{a}.relu()", "{a}.abs()",
                   f"{a}.amax({dims}, {keep})", f"{a} - {a}.amin({d}, True)", f"{a}.argmax({d})", f"{a}.argmin()", f"({a} > 1).any({d})",
                   f"{a}.max({d})[0]", f"{a}.gather({d}, {a}.argmax({d}, True))", "{a}.bfloat16()", "{a} // 2", "{a} % 3",
-                  f"{a}.cummax({d})[0]", "F.max_pool2d({a}, 3, 2, 1)"],
+                  f"{a}.cummax({d})[0]", "F.max_pool2d({a}, 3, 2, 1)", "F.max_pool2d({a}, 2)",
+                  f"torch.full_like({a}, {start % 3}).{r.choice(['scatter', 'scatter_add'])}({d}, {a}.argmax({d}, True), {a}.narrow({d}, 0, 1))"],
             "i": [f"{a}.mean({dims}, {keep})", f"{a}.var({dims}, correction=0, keepdim={keep})", f"{a}.softmax({d})",
                   f"{a}.log_softmax({d})", f"{a}.logsumexp({d})", "{a}.sigmoid()", "{a}.tanh() * {b}", "F.silu({a})", "{a} / 3",
                   f"({a} - {a}.mean({dims}, True)) * ({a}.var({dims}, correction=0, keepdim=True) + 1).rsqrt() * {{b}}",
