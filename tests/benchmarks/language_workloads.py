@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from workloads import RANDOM, rms_norm, rotate, workload
 
-RANDOM.add("more_causal_softmax_dropout_train")
+RANDOM.update(["more_causal_softmax_dropout_train", "more_dropout_odd_train"])
 
 
 @workload
@@ -229,3 +229,74 @@ def more_embedding_train(t):
         t.indices(32000, t.batch(64), 512),
         t(32000, 1024, grad=True),
     )
+
+
+@workload
+def more_dpo_train(t):
+    def fn(logits, y):
+        p = logits.float().log_softmax(-1).gather(-1, y[..., None]).squeeze(-1).sum(-1)
+        a, b = p.chunk(2)
+        return -F.logsigmoid(0.01 * (a - b)).mean()
+
+    n = t.batch(4)
+    return fn, (t(n, 200, 128256, grad=True), t.indices(128256, n, 200))
+
+
+@workload
+def more_mx_quant(t):
+    def fn(x):
+        b = x.view(-1, 32).float()
+        e = torch.floor(torch.log2(b.abs().amax(-1, keepdim=True))) - 8
+        return (b * torch.exp2(-e)).clamp(-448, 448).to(torch.float8_e4m3fn), (e + 127).to(torch.uint8)
+
+    return fn, (t(t.batch(16384), 2880),)
+
+
+@workload
+def more_swiglu_quant(t):
+    def fn(x):
+        g, u = x.chunk(2, -1)
+        h = (F.silu(g) * u).float()
+        s = h.abs().amax(-1, keepdim=True) / 448
+        return (h / s).to(torch.float8_e4m3fn), s
+
+    return fn, (t(t.batch(3000), 2 * 18944),)
+
+
+@workload
+def more_group_limited_router(t):
+    def fn(x, b):
+        s = x.float().sigmoid() + b
+        g = s.view(-1, 8, 32).amax(-1)
+        keep = g >= g.mean(-1, keepdim=True)
+        return s.masked_fill(~keep.repeat_interleave(32, -1), 0)
+
+    return fn, (t(t.batch(131072), 256), t(256, dtype=torch.float32))
+
+
+@workload
+def more_mamba_discretize(t):
+    def fn(dt, A, B, u):
+        d = F.softplus(dt.float())
+        return torch.exp(d[..., None] * -A.exp()[None, :, None]).to(u.dtype), (
+            d[..., None] * B[:, None] * u[..., None]
+        ).to(u.dtype)
+
+    n = t.batch(2)
+    return fn, (t(n, 1536, 1000), t(1536, 16, dtype=torch.float32), t(n, 1000, 16), t(n, 1536, 1000))
+
+
+@workload
+def more_dropout_odd_train(t):
+    n = t.batch(20001)
+    return lambda x, r, b: r + F.dropout(x + b, 0.1), (t(n, 1601, grad=True), t(n, 1601, grad=True), t(1601, grad=True))
+
+
+@workload
+def more_add_rms_odd_train(t):
+    def fn(x, r, w):
+        h = x + r
+        return rms_norm(h, w), h
+
+    n = t.batch(9001)
+    return fn, (t(n, 2879, grad=True), t(n, 2879, grad=True), t(2879, grad=True))

@@ -24,7 +24,7 @@ COLOURS = {"eager": "#b0b0b0", "inductor": "#f0b060", "tuned": "#d07010", "nvpri
 def measure():
     kernels, more, models = (Path(tempfile.mkdtemp()) / "results" for _ in range(3))
     subprocess.run([sys.executable, HERE / "run.py", "--json", kernels], check=True)
-    further = ["--more", "more_workloads", "--only", "more_", "--engines", "nvprims"]
+    further = ["--more", "more_workloads", "--only", "more_", "--engines", "inductor,nvprims"]
     subprocess.run([sys.executable, HERE / "run.py", "--json", more, *further], check=True)
     with models.open("w") as file:
         subprocess.run([sys.executable, HERE / "models.py"], check=True, stdout=file)
@@ -55,14 +55,16 @@ def kernel_table(results, engines):
 
 
 def loss_table(results):
-    rows = {name: (row["floor_us"], row["nvprims"]["us"]) for name, row in results["rows"].items() if "more_" in name}
-    worst = sorted(rows.items(), key=lambda item: item[1][0] / item[1][1])[:8]
-    body = [
-        [name.removeprefix("more_"), f"{floor:.0f}", f"{us:.0f}", f"{floor / us:.0%}"] for name, (floor, us) in worst
-    ]
-    share = statistics.geometric_mean(floor / us for floor, us in rows.values())
-    body.append([f"**All {len(rows)}, geometric mean**", "", "", f"**{share:.1%}**"])
-    return table(["Workload, µs", "Floor", "nvprims", "Share"], body)
+    """The workloads more than 5% slower than under Inductor, and the six furthest from the floor."""
+    rows = {
+        name: (row["floor_us"], row["inductor"]["us"], row["nvprims"]["us"]) for name, row in results["rows"].items()
+    }
+    by_share = sorted(rows, key=lambda name: rows[name][0] / rows[name][2])
+    shown = [name for k, name in enumerate(by_share) if k < 6 or rows[name][2] > 1.05 * rows[name][1]]
+    body = [[name.removeprefix("more_"), *(f"{us:.0f}" for us in rows[name])] for name in shown]
+    shares = (statistics.geometric_mean(row[0] / row[k] for row in rows.values()) for k in (1, 2))
+    body.append([f"**Share of the floor's speed, all {len(rows)}**", "", *(f"**{share:.1%}**" for share in shares)])
+    return table(["Workload, µs", "Floor", "Inductor", "nvprims"], body)
 
 
 def model_table(text):

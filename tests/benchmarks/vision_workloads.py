@@ -2,7 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from workloads import workload
+from workloads import RANDOM, rms_norm, workload
+
+RANDOM.update(["more_drop_path_train", "more_softmax_dropout_197_train"])
 
 
 @workload
@@ -216,3 +218,77 @@ def more_pool_stem_train(t):
         t(t.batch(128), 64, 112, 112, grad=True, channels_last=True),
         *t.batch_norm_state(64, True),
     )
+
+
+@workload
+def more_drop_path_train(t):
+    def fn(x, y, g):
+        m = torch.empty(x.shape[0], 1, 1, 1, device=x.device, dtype=x.dtype).bernoulli_(0.9) / 0.9
+        return x + (y * g).permute(0, 3, 1, 2) * m
+
+    n = t.batch(64)
+    return fn, (t(n, 192, 56, 56, grad=True), t(n, 56, 56, 192, grad=True), t(192, grad=True))
+
+
+@workload
+def more_convnext_ln_train(t):
+    return lambda x, w, b: F.layer_norm(x.permute(0, 2, 3, 1), (384,), w, b), (
+        t(t.batch(128), 384, 28, 28, grad=True),
+        t(384, grad=True),
+        t(384, grad=True),
+    )
+
+
+@workload
+def more_rel_bias_softmax_train(t):
+    def fn(s, table, idx):
+        return torch.softmax(s + table[idx].permute(2, 0, 1), -1)
+
+    return fn, (t(t.batch(128), 16, 144, 144, grad=True), t(529, 16, grad=True), t.indices(529, 144, 144))
+
+
+@workload
+def more_flux_rope_train(t):
+    def fn(q, w, f):
+        x = rms_norm(q, w).float().reshape(*q.shape[:-1], -1, 1, 2)
+        return (f[..., 0] * x[..., 0] + f[..., 1] * x[..., 1]).reshape(q.shape).type_as(q)
+
+    n = t.batch(4608)
+    return fn, (t(2, 24, n, 128, grad=True), t(128, grad=True), t(1, 1, n, 64, 2, 2, dtype=torch.float32))
+
+
+@workload
+def more_skip_cat_group_norm_train(t):
+    n = t.batch(16)
+    return lambda a, s, w, b: F.silu(F.group_norm(torch.cat([a, s], 1), 32, w, b)), (
+        t(n, 640, 48, 48, grad=True),
+        t(n, 320, 48, 48, grad=True),
+        t(960, grad=True),
+        t(960, grad=True),
+    )
+
+
+@workload
+def more_bilinear_up_train(t):
+    return lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), (t(t.batch(16), 256, 64, 64, grad=True),)
+
+
+@workload
+def more_poolformer_train(t):
+    return lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False) - x, (t(t.batch(128), 96, 56, 56, grad=True),)
+
+
+@workload
+def more_box_iou(t):
+    def fn(a, b):
+        wh = (torch.min(a[:, None, 2:], b[:, 2:]) - torch.max(a[:, None, :2], b[:, :2])).clamp(min=0)
+        i = wh[..., 0] * wh[..., 1]
+        first, second = (((x[:, 2] - x[:, 0]) * (x[:, 3] - x[:, 1])).abs() + 20 for x in (a, b))
+        return i / (first[:, None] + second - i)
+
+    return fn, (t(t.batch(40000), 4, dtype=torch.float32), t(999, 4, dtype=torch.float32))
+
+
+@workload
+def more_softmax_dropout_197_train(t):
+    return lambda x: F.dropout(x.softmax(-1), 0.1), (t(t.batch(128), 12, 197, 197, grad=True),)
