@@ -95,7 +95,7 @@ def check(program, way, forcing, device, executor):
 
     def in_float64(position):
         wide_args = program.arguments(device, wide=True)
-        results, wide_gradients = _with_gradients(fn)(*wide_args)
+        results, wide_gradients = _with_gradients(program.function(wide=True))(*wide_args)
         return [*results, *wide_args, *wide_gradients][position]
 
     for k, (a, b) in enumerate(zip([*got, *args], [*expected, *expected_args], strict=True)):

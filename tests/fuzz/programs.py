@@ -45,9 +45,9 @@ class Program:
     scale: float  # the largest magnitude of any intermediate
     epsilon: float  # that of the coarsest dtype in an inexact one
 
-    def function(self):
+    def function(self, wide=False):
         scope = {"torch": torch, "F": F}
-        exec(self.source, scope)
+        exec(self.source.replace(".float()", ".double()") if wide else self.source, scope)
         return scope["f"]
 
     def arguments(self, device, wide=False):
