@@ -221,9 +221,11 @@ class _Kernel:
     def _declare(self, segment: Segment, loads: list[Term], scope: Scope, slot: str = "") -> dict[Term, str]:
         """Makes room for fetched loads. Returns C++ for the place of each at step `j`."""
         s, places = self.schedule, {}
+        room = self.problem.read_bytes  # as the schedule planned; one element under several masks is several loads
         for term in loads:
             name, type = self.writer.fresh("held"), vector_type(term, segment.vector)
-            if self._is_shared(segment, term, scope):
+            if self._is_shared(segment, term, scope) and term.dtype.itemsize <= room:
+                room -= term.dtype.itemsize
                 size = s.depth * s.steps * s.threads * segment.vector * term.dtype.itemsize
                 self.writer.line(f"{type}* const {name} = ({type}*)({self.allocate(size)}) + threadIdx.x;")
                 places[term] = f"{name}[({slot}j) * {s.threads}]"

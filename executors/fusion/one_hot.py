@@ -26,10 +26,10 @@ def _counts_along(node: Node, dim: int) -> bool:
 def one_hot_scatter(node: Node, make: Callable[..., Node]) -> Node | None:
     """`where(iota == label, hot, cold)`, if `node` scatters one element into each row of a constant."""
     base, indices, source, combine = node.args
-    base = base.root
+    base, is_cast = base.root, False
     while base.prim is prims.clone or base.prim in _CASTS:
-        base = base.args[0].root
-    if base.prim is not prims.full or (base.dtype is not node.dtype and base.args[1] != 0):
+        base, is_cast = base.args[0].root, is_cast or base.prim in _CASTS
+    if base.prim is not prims.full or (is_cast and repr(base.args[1]) not in ("0", "0.0", "False")):
         return None
     dims = tuple(range(len(node.shape)))
     picked = [d for d in dims if len(source.shape) == len(dims) and source.shape[d] != node.shape[d]]

@@ -204,7 +204,8 @@ class Lowering:
 
     def _unroll(self, node: Node, point: Point, mask: Term | None) -> Rule:
         source, dims = node.args
-        total = None
+        from_zero = node.prim is prims.sum and node.dtype.is_floating_point  # so that a sum is never -0.0
+        total = self.number(0, node.dtype) if from_zero else None
         for at in itertools.product(*(range(source.shape[dim]) for dim in dims)):
             term = yield source, operand_point(point, dims, tuple(ZERO + i for i in at)), mask
             total = term if total is None else self.term(FOLDS[node.prim.name].name, node.dtype, total, term)

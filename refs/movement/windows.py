@@ -86,7 +86,7 @@ def window_sum(a: Value, windows: Sequence[Window]) -> Value:
     """The sum of each window, as a new value."""
     count = prod([w.size for w in windows])
     if 1 < count <= UNROLLED:
-        return reduce(prims.add, [part for _, part in taps(a, windows, 0)])
+        return prims.add(reduce(prims.add, [part for _, part in taps(a, windows, 0)]), 0)  # a sum is never -0.0
     return prims.sum(unfolded(a, windows, 0), tuple(range(a.ndim, a.ndim + len(windows))))
 
 

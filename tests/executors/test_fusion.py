@@ -114,6 +114,29 @@ def test_one_element_is_scattered_into_each_row_of_a_constant(run, reduce, dtype
     assert len(run(lambda i, v: v.new_full((5, 7, 9), 2).scatter(1, i, v), index, values).kernels) == 1
 
 
+@pytest.mark.parametrize("through", [torch.int32, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("value", [2.6, -0.0])
+def test_a_constant_that_is_scattered_into_keeps_its_casts(run, value, through):
+    def fn(index, values):
+        return 1 / values.new_full((5, 7), value).to(through).float().scatter(1, index, values)
+
+    run(fn, torch.randint(7, (5, 1)), torch.randn(5, 1))
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.sum(0), lambda x: x.sum(-1), lambda x: F.avg_pool2d(x, 2)])
+def test_a_short_sum_of_negative_zeros_is_positive(run, fn):
+    run(lambda x: 1 / fn(x * 0), -torch.ones(3, 100, 4))
+
+
+def test_loads_under_several_masks_stay_within_shared_memory(run):
+    def fn(x, grad):
+        winners = F.max_pool2d(x, 3, 2, 1, return_indices=True)[1]
+        window = [3, 3], [2, 2], [1, 1], [1, 1], False
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, *window, winners).var((0, 2, 3))
+
+    run(fn, *(torch.randn(4, 32, n, n).contiguous(memory_format=torch.channels_last) for n in (32, 16)))
+
+
 def test_an_index_into_rows_of_a_constant_is_checked():
     with pytest.raises(IndexError):
         nvprims.jit(lambda i: torch.zeros(2, 4).scatter(1, i, 1.0), executor="emulator")(torch.tensor([[0], [4]]))
