@@ -290,6 +290,13 @@ def _view_of_in_place(op: OpOverload) -> OpOverload | None:
     return getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else op._overloadname)
 
 
+def _one_hot(recorder: Recorder, input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
+    if type(num_classes) is not int or num_classes < 1:
+        return torch.nn.functional.one_hot(input, num_classes)
+    with torch._C.DisableTorchFunction(), without_dispatch():
+        return recorder.call(aten.one_hot.default, (input, num_classes), {})
+
+
 class _Operators(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -343,5 +350,7 @@ class _Functions(TorchFunctionMode):
         kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
         if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:
             return attention(recorder, args, kwargs)
+        if func is torch.nn.functional.one_hot:  # on a proxy, PyTorch's own composition would check no class
+            return _one_hot(recorder, *args, **kwargs)
         result = call_function(func, args, kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place

@@ -137,6 +137,14 @@ def test_loads_under_several_masks_stay_within_shared_memory(run):
     run(fn, *(torch.randn(4, 32, n, n).contiguous(memory_format=torch.channels_last) for n in (32, 16)))
 
 
+@pytest.mark.parametrize("label", [7, -1])
+def test_one_hot_checks_its_classes(label):
+    fast = nvprims.jit(lambda y: F.one_hot(y, num_classes=7) * 0.9, executor="emulator", strict=True)
+    assert torch.equal(fast(torch.tensor([6, 0])), F.one_hot(torch.tensor([6, 0]), 7) * 0.9)
+    with pytest.raises((IndexError, RuntimeError)):
+        fast(torch.tensor([0, label]))
+
+
 def test_an_index_into_rows_of_a_constant_is_checked():
     with pytest.raises(IndexError):
         nvprims.jit(lambda i: torch.zeros(2, 4).scatter(1, i, 1.0), executor="emulator")(torch.tensor([[0], [4]]))
