@@ -65,7 +65,7 @@ class _Kernel:
         def alignment(buffer: Node) -> int:
             return 1 if buffer in misaligned else max(1, 16 // buffer.dtype.itemsize)
 
-        self.writer = Writer(self.parameters, {store.buffer for store in body.stores}, alignment)
+        self.writer = Writer(self.parameters, {store.buffer for store in body.stores}, problem.exceeded, alignment)
         self.totals = [term for term in self.terms if term.op == "reduce"]
         self.columns = [total for total in self.totals if total.detail.form == "column"]
         self.shared_bytes = 0

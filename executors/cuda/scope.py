@@ -18,8 +18,10 @@ from prims.graph import Node
 class Writer:
     """The text of one kernel, and what all its scopes share."""
 
-    def __init__(self, parameters: Parameters, written: set[Node], alignment: Callable[[Node], int]) -> None:
-        self.parameters, self.written, self.alignment = parameters, written, alignment
+    def __init__(
+        self, parameters: Parameters, written: set[Node], exceeded: frozenset[Node], alignment: Callable[[Node], int]
+    ) -> None:
+        self.parameters, self.written, self.exceeded, self.alignment = parameters, written, exceeded, alignment
         self.lines: list[str] = []
         self.custom: dict[Any, str] = {}  # users' prims, and the namespace of each
         self.reach = 0  # the largest magnitude of any sum in an index

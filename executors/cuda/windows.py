@@ -26,8 +26,9 @@ def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
     starts = sorted({address.constant // width * width for address in addresses})
     size = span(buffer.shape, buffer.spec.strides)
     inside = index.low >= 0 and index.high < size // width * width
+    whole = size % width == 0 and buffer not in scope.writer.exceeded  # whether whole windows hold all that it needs
     gapless = width > 1 < len(starts) and starts[-1] - starts[0] < len(starts) * width  # other loads may share these
-    if not (inside or size % width == 0) or len(starts) >= len({a.constant for a in addresses}) + gapless:
+    if not (inside or whole) or len(starts) >= len({a.constant for a in addresses}) + gapless:
         return None
     names = {}
     for start in starts:

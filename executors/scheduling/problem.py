@@ -9,6 +9,7 @@ from executors.fusion.spaces import Spaces, divide, extent
 from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis
 from prims.graph import Node, Origin, ancestors
+from prims.layout import span
 
 MAX_WRITTEN_OUT = 2048  # operations for one thread, beyond which more elements only multiply the time to compile
 _SPARSE = ("partial", "scatter")  # stages that write only some of their node
@@ -18,6 +19,7 @@ _SPARSE = ("partial", "scatter")  # stages that write only some of their node
 class Problem:
     stages: Sequence[Stage]
     stored: Collection[Node]  # the results that leave the kernel
+    exceeded: frozenset[Node]  # inputs through which it reads other parts of their storage
     spaces: Spaces
     batch: int
     rows: int
@@ -59,6 +61,11 @@ def _vectors(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) 
     return gcd(even, *offsets) if len(large) == 1 else even, widest
 
 
+def _exceeds_root(view: Node) -> bool:
+    start, root = view.spec.offset - view.root.spec.offset, view.root
+    return start < 0 or start + span(view.shape, view.spec.strides) > span(root.shape, root.spec.strides)
+
+
 def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Collection[Node]) -> Problem:
     spaces = divide(stages)
     produced = {stage.node: stage for stage in stages if stage.kind != "update"}
@@ -89,10 +96,12 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     leaves = {read.buffer for stage in stages for read in stage.reads}.difference(produced)
     ends = [s.node.args[0] if s.kind == "value" and s.node.prim is prims.scatter else s.node for s in stages]
     bases = {s.node.args[0].root for s in stages if s.kind == "scatter"}
-    computed = [n for n in ancestors(ends, (leaves | bases).__contains__) if n not in leaves and n.root is n]
+    nodes = ancestors(ends, (leaves | bases).__contains__)
+    computed = [node for node in nodes if node not in leaves and node.root is node]
     return Problem(
         stages=stages,
         stored=stored,
+        exceeded=frozenset(node.root for node in nodes if node.root is not node and _exceeds_root(node)),
         spaces=spaces,
         batch=extent(spaces.batch),
         rows=extent(spaces.rows),

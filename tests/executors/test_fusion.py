@@ -157,6 +157,23 @@ def test_a_small_operand_in_another_order_is_turned_first(run):
     run(lambda x, a, b: x * (a.mT + b), x, torch.randn(64, 64), torch.randn(32, 8, 1, 1))
 
 
+@pytest.mark.parametrize("way", ["jit", "mode"])
+@pytest.mark.parametrize("rows", [slice(0, 20), slice(20, 40), slice(40, 64)])
+def test_windows_reach_the_parts_of_a_storage_beyond_an_updated_view(rows, way, device, executor):
+    def fn(part, whole):
+        part.neg_()
+        return F.pad(whole, (1, -1)) + F.pad(whole, (-2, 2))
+
+    ours = torch.randn(64, 256, device=device)
+    theirs, part = ours.clone(), ours[rows]
+    if way == "jit":
+        got = nvprims.jit(fn, executor=executor, strict=True)(part, ours)
+    else:
+        with nvprims.TorchRefsNvfuserMode(executor=executor, min_bytes=0):
+            got = fn(part, ours)
+    torch.testing.assert_close((got, ours), (fn(theirs[rows], theirs), theirs))
+
+
 def test_rows_read_one_order_where_two_meet(run):
     report = run(lambda x, y: (x + y.T).softmax(-1), torch.randn(256, 512), torch.randn(512, 256))
     assert [kernel.bytes_moved // 2**19 for kernel in report.kernels] == [3, 2]
