@@ -64,6 +64,8 @@ def time_jobs(jobs: list[Job], target: Target) -> list[float]:
 
 def _can_run_on_scratch(problem: Problem) -> bool:
     """Made-up indices could be out of range, and a view of an input may reach beyond it."""
+    if problem.exceeded:
+        return False
     accesses = [access for stage in problem.stages for access in stage.reads if access.elements]
     accesses += [stage.write for stage in problem.stages if stage.kind == "update"]
     return problem.prims.isdisjoint({"gather", "scatter"}) and all(
