@@ -104,7 +104,8 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
         steps = _clamp(floor_power(tuning.flight_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
         steps = min(steps, floor_power(_UNROLLED_OPERATIONS // (problem.operations * base.vector)))
         # Left alone, NVRTC gives a longer formula over half precision more registers than it needs.
-        resident = max(1, 1280 // tuning.threads) if base.vector == 8 and 24 < problem.operations < 80 else 1
+        fits = base.vector == 8 and 24 < problem.operations < 80 and problem.read_bytes <= 16  # more loads would spill
+        resident = max(1, 1280 // tuning.threads) if fits else 1
         tiles = ceil_div(vectors, tuning.threads * steps)
         return replace(base, lanes=tuning.threads, steps=steps, tiles=tiles, resident=resident)
     vectors = problem.width // problem.vector
