@@ -17,6 +17,7 @@ from prims.philox import SHORT
 from prims.prim import Kind, Prim
 
 HALF = (torch.float16, torch.bfloat16)
+CASTS = (prims.convert_element_type, prims.demote)
 _DISCONTINUOUS = {
     prims.eq, prims.ne, prims.lt, prims.le, prims.floor, prims.ceil, prims.trunc, prims.round, prims.fmod,
     prims.amax, prims.amin, prims.argmax, prims.argmin, prims.sum_exp, prims.bitcast, prims.nextafter,
@@ -37,7 +38,7 @@ def _is_discontinuous(node: Node) -> bool:
 
 def distinct_shape(a: Node) -> tuple[int, ...]:
     """Its shape, with 1 for the dims along which it is a broadcast, or a cast of one."""
-    while a.prim in (prims.convert_element_type, prims.demote):
+    while a.prim in CASTS:
         a = a.args[0]
     return tuple([n if stride else 1 for n, stride in zip(a.shape, a.spec.strides)])
 

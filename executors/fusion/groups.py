@@ -177,7 +177,7 @@ class Fuser:
             for buffer, read in {read.buffer: read for stage in group.stages for read in stage.reads}.items():
                 if buffer in self._producers:
                     pairs.append((2 * read.nbytes, self._producers[buffer], group))
-                if read.elements * 4 >= size or (not read.elements and read.index.terms):  # or of one seed
+                if read.elements * 4 >= size or read.is_draw:  # or of one seed
                     shared = self._producers[buffer].current if buffer.prim is PARTIAL else buffer
                     pairs += [(read.nbytes, other, group) for other in readers[shared][-3:]]
                     readers[shared].append(group)

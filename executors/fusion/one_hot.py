@@ -9,9 +9,8 @@ import torch
 
 import prims
 from executors.lowering.values import FOLDS
+from executors.rounding import CASTS
 from prims.graph import Node
-
-_CASTS = (prims.convert_element_type, prims.demote)
 
 
 def _counts_along(node: Node, dim: int) -> bool:
@@ -27,8 +26,8 @@ def one_hot_scatter(node: Node, make: Callable[..., Node]) -> Node | None:
     """`where(iota == label, hot, cold)`, if `node` scatters one element into each row of a constant."""
     base, indices, source, combine = node.args
     base, is_cast = base.root, False
-    while base.prim is prims.clone or base.prim in _CASTS:
-        base, is_cast = base.args[0].root, is_cast or base.prim in _CASTS
+    while base.prim is prims.clone or base.prim in CASTS:
+        base, is_cast = base.args[0].root, is_cast or base.prim in CASTS
     if base.prim is not prims.full or (is_cast and repr(base.args[1]) not in ("0", "0.0", "False")):
         return None
     dims = tuple(range(len(node.shape)))
@@ -49,7 +48,7 @@ def one_hot_sum(node: Node, make: Callable[..., Node]) -> Node | None:
     """`sum(where(iota == label, hot, 0))` without the sum, if `node` is that. Casts may come between."""
     source, dims = node.args
     casts = []
-    while source.prim in _CASTS:
+    while source.prim in CASTS:
         casts.append(source)
         source = source.args[0]
     if node.prim is not prims.sum or len(dims) != 1 or source.prim is not prims.where:

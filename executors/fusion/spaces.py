@@ -48,11 +48,16 @@ class Spaces:
 
     def segment(self, stage: Stage) -> tuple[Axis, ...]:
         """The last inner axes, as far as the stage sums over them."""
-        return tuple(itertools.takewhile(stage.reduced.__contains__, reversed(self.inner)))[::-1]
+        return _trailing(self.inner, stage.reduced)
 
 
 def extent(axes: Sequence[Axis] | frozenset[Axis]) -> int:
     return prod(axis.extent for axis in axes)
+
+
+def _trailing(axes: Sequence[Axis], among: frozenset[Axis]) -> tuple[Axis, ...]:
+    """The last of `axes`, as far back as all are `among` these."""
+    return tuple(itertools.takewhile(among.__contains__, reversed(axes)))[::-1]
 
 
 def is_poor_run(length: int) -> bool:
@@ -122,7 +127,7 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     divided = _arranged(order, lead, *_reduction_spaces(order, reduced, partials))
     _check_partials(divided, partials, bool(reductions))
     odd_columns = extent(divided.inner) % 4 and "column" in map(divided.partial_form, partials)
-    if large and odd_columns and any(stage.draws and stage.kind != "partial" for stage in full):
+    if large and odd_columns and any(r.is_draw for stage in full if stage.kind != "partial" for r in stage.reads):
         raise Refusal("column sums of this width would make it draw its random numbers one by one")
     return divided
 
@@ -173,10 +178,10 @@ def _summing_tiles(
     """Transposed spaces whose rows are summed, if the sums read in two orders. At best they follow the writes."""
     common, found = axes.intersection(*(stage.reduced for stage in partials)), []
     leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
+    crossing = [read for read in reads if unit_axis(read) in common]
     for lead in leads.values():
-        crossing = [read for read in reads if unit_axis(read) in common]
         if tiles := _tiles(_order(axes, lead, partials[0]), lead, crossing):
-            rows = tuple(itertools.takewhile(common.__contains__, reversed(tiles.rows)))[::-1]
+            rows = _trailing(tiles.rows, common)
             if extent(rows) >= MIN_SEGMENT <= 2 * extent(tiles.inner):
                 found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
     written = {unit_axis(write) for write in writes}
@@ -204,11 +209,7 @@ def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: lis
         columns = [stage.reduced for stage in partials if order[-1] not in stage.reduced]
         return (axes - reduced).intersection(*columns), reduced
     common = axes.intersection(*(stage.reduced for stage in partials))
-    trailing = []
-    for axis in reversed(order):
-        if axis not in common:
-            break
-        trailing.append(axis)
+    trailing = _trailing(order, common)
     if not partials or not is_poor_run(extent(trailing)) or len(trailing) == len(common):
         return axes - common, common
     rows = common.difference(trailing)

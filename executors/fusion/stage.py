@@ -31,6 +31,11 @@ class Access:
     def nbytes(self) -> int:
         return self.elements * self.buffer.dtype.itemsize
 
+    @property
+    def is_draw(self) -> bool:
+        """Whether it stands for random numbers, drawn from a seed."""
+        return not self.elements and bool(self.index.terms)
+
 
 def access(buffer: Node, index: Index) -> Access:
     return Access(buffer, index, min(buffer.numel or 2**62, prod(axis.extent for axis in index.axes)))
@@ -54,11 +59,6 @@ class Stage:
     @cached_property
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.point))
-
-    @property
-    def draws(self) -> bool:
-        """Whether it draws random numbers."""
-        return any(not read.elements and read.index.terms for read in self.reads)
 
     @property
     def dims(self) -> tuple[int, ...]:
