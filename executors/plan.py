@@ -132,8 +132,9 @@ class _Planner:
         problem = describe(group.stages, stored, self.misaligned)
 
         def with_schedule(schedule: Schedule) -> Job:
-            body = lower(problem, schedule, self.memory.__contains__, self.device)
-            return Job(problem, schedule, write_kernel(problem, schedule, body, self.misaligned), body.slots)
+            packed = problem.packed(schedule.pack)
+            body = lower(packed, schedule, self.memory.__contains__, self.device)
+            return Job(problem, schedule, write_kernel(packed, schedule, body, self.misaligned), body.slots)
 
         schedule = self.chooser(problem, with_schedule) if self.chooser else choose(problem, self.properties)
         return with_schedule(replace(schedule, backwards=self.follows_a_sweep(group, problem)))

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 
 import torch
 
+from executors.cuda.packs import find_packs, read_pack, write_elements
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Scope, Writer, spread, vector_type, without
-from executors.cuda.segment import Segment, Work, accumulator_type, write_one
+from executors.cuda.segment import Segment, Work, accumulator_type
 from executors.fusion.prepare import FINISH
 from executors.fusion.spaces import extent
 from executors.fusion.stage import assignments
@@ -31,6 +32,7 @@ from prims.graph import INPUT, Node
 from prims.layout import span
 
 _SLOT = 24  # bytes of scratch for one accumulator: `SLOT` in reductions.cuh
+_PACK_SCRATCH = 32768  # bytes, which hold the largest accumulator of the largest block
 _WORDS = {"ArgMax": 4, "ArgMin": 4, "Welford": 3, "SumExp": 2}  # the most values of its dtype that one takes up
 
 
@@ -59,7 +61,7 @@ class _Kernel:
         merged = [stage.sources[0] for stage in problem.stages if stage.node.prim is FINISH]
         reach = [buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers]
         reach += [partial.args[0].numel for partial in merged if partial.args[2].startswith("Arg")]  # its positions
-        wide = wide or max(problem.batch * problem.rows * problem.width, *reach) >= 2**30
+        wide = wide or max(problem.batch * problem.rows * schedule.pack * problem.width, *reach) >= 2**30
         self.parameters = Parameters("long long" if wide else "int")
 
         def alignment(buffer: Node) -> int:
@@ -90,7 +92,7 @@ class _Kernel:
             count = self.parameters.count("vectors", vectors) if always else self.parameters.size(vectors)
             guarded = always or vectors % (chunk * (1 if s.hold == "stream" else s.parts)) != 0
             guarded |= s.hold != "stream" and vectors != chunk * s.parts
-            return [Segment(inner, s.vector, s.steps, offset, count, guarded, start, unroll=unroll)]
+            return [Segment(inner, s.vector, s.steps, offset, count, guarded, start, unroll=unroll, pack=s.pack)]
         head = Axis("head", s.vector).index if self.spaces.rows or self.spaces.batch else ZERO
         whole = Segment(inner, s.vector, s.steps, offset, "vectors", True, start + head, unroll=unroll)
         if head is not ZERO:
@@ -175,6 +177,9 @@ class _Kernel:
             ]
             for segment in self.segments
         ]
+        early = (t for t in self.terms if t.op == "load" and t.phase == 0 and not t.axes.isdisjoint(spaces.rows))
+        self.packs = find_packs((term for term in early if _is_simple(term, self.segments[0])), self.schedule.pack)
+        self.fetched[0] = [term for term in self.fetched[0] if not any(term in pack for pack in self.packs)]
         self.turned: list[Term] = []  # loads that are vectors down the rows
         if spaces.transposed:
             along = Axis("u", self.schedule.unroll)
@@ -274,6 +279,23 @@ class _Kernel:
                     width = self.writer.width(term.detail, first, s.unroll)
                     self.writer.line(f"{name}[i] = {vector.read(term, first, s.unroll, width)};")
 
+    def _fetch_packs(self, row: Scope) -> None:
+        segment, along = self.segments[0], []
+        row.compute(t for pack in self.packs for t in reachable(pack[0].needs) if t.axes.isdisjoint(segment.inner))
+        for pack in self.packs:
+            type = vector_type(pack[0], len(pack))
+            if pack[0].axes.isdisjoint(segment.inner):
+                name = row.define(type, "x", read_pack(pack, row))
+                row.names.update({term: f"{name}[{k}]" for k, term in enumerate(pack)})
+            else:
+                along.append((name := self.writer.fresh("held"), pack))
+                self.writer.line(f"{type} {name}[{segment.steps}];")
+                segment.kept |= {term: f"{name}[j][{k}]" for k, term in enumerate(pack)}
+        with segment.vectors(row, None) as scope:
+            for name, pack in along:
+                segment.compute_once(list(pack[0].needs), scope)
+                self.writer.line(f"{name}[j] = {read_pack(pack, scope.moved(segment.first))};")
+
     def _rows(self, phases: list[Work], scope: Scope) -> None:
         s, writer = self.schedule, self.writer
         ahead = range(1 if s.hold == "stream" else 0, len(self.segments))  # a stream is fetched in its phases
@@ -319,6 +341,8 @@ class _Kernel:
             if self.turned:
                 self._fetch_turned(scope)
             with self._row(scope, "first") as row:
+                if self.packs:
+                    self._fetch_packs(row)
                 self._visit(phases, row)
 
     def _load_ahead(self, scope: Scope) -> dict[Term, str]:
@@ -358,7 +382,7 @@ class _Kernel:
     def _is_cheap(self, term: Term, segment: Segment) -> bool:
         while term.op in ("convert_element_type", "demote") and term.dtype.itemsize >= term.args[0].dtype.itemsize:
             term = term.args[0]
-        small = term.op == "load" and term.axes.isdisjoint(self.spaces.rows)
+        small = term.op == "load" and (term.axes.isdisjoint(self.spaces.rows) or term in segment.kept)
         return small or term in segment.held or term.op in ("index", "inside")
 
     def _visit(self, phases: list[Work], row: Scope) -> None:
@@ -380,7 +404,7 @@ class _Kernel:
                 with self._chunks(segment, work, row, number % 2 == 1) if streams else nullcontext(row) as scope:
                     segment.run(work, scope, self.row_ok, self.body.segment_lanes)
             if totals:
-                self._combine([row.names[total] for total in totals])
+                self._combine(totals, row)
             if s.cluster > 1 and number == last_combine:
                 writer.line("nv::cluster_arrive();")
         if self.row_stores:
@@ -389,8 +413,8 @@ class _Kernel:
                 scope = row.child()
                 for store in self.row_stores:  # all loads come before any store, which may be to an input
                     scope.compute([scope.stored_value(store.value, store.buffer.dtype), *store.needs[1:]])
-                for store in self.row_stores:
-                    writer.line(write_one(store, scope))
+                for line in write_elements(self.row_stores, scope, s.pack):
+                    writer.line(line)
         if s.cluster > 1 and last_combine >= 0:
             writer.line("nv::cluster_wait();")
 
@@ -414,8 +438,19 @@ class _Kernel:
             self._fetch(segment, self._declare(segment, [t for t in self.fetched[0] if t in needed], scope), scope)
             yield scope
 
-    def _combine(self, names: list[str]) -> None:
+    def _combine(self, totals: list[Term], row: Scope) -> None:
+        names = [row.names[total] for total in totals]
         s, line, listed = self.schedule, self.writer.line, ", ".join(names)
+        if s.pack > 1:  # nothing else is in shared memory
+            for type in dict.fromkeys(map(accumulator_type, totals)):
+                alike = [total for total in totals if accumulator_type(total) == type]
+                size = s.threads * _accumulator_bytes(alike[0]) if s.lanes > 1 else 0
+                count = min(_PACK_SCRATCH // max(size, 1), len(alike))
+                self.shared_bytes = max(self.shared_bytes, size * count)
+                for k in range(0, len(alike), count):
+                    listed = ", ".join(row.names[total] for total in alike[k : k + count])
+                    line(f"nv::combine_packs<{s.lanes}, {s.height}>(shared, {listed});")
+            return
         if self.spaces.across:
             scratch = self.allocate(s.threads * _SLOT)
             for name in names:
@@ -435,8 +470,12 @@ class _Kernel:
             largest = max(_accumulator_bytes(total) for total in self.columns)
             self.shared_bytes = max(self.shared_bytes, s.threads * s.vector * largest)
             with self.writer.loop("j", s.steps):
-                for total in self.columns:
-                    self.writer.line(f"nv::combine_columns<{s.height}, {s.lanes}>(shared, {scope.names[total]}[j]);")
+                for name in (f"{scope.names[total]}[j]" for total in self.columns):
+                    if self.spaces.across:
+                        combine = f"nv::combine_row<{s.height}, {s.threads}>(shared, {name}[0])"
+                        self.writer.line(f"{combine}{', nv::sync_block()' * (s.height > 32)};")
+                    else:
+                        self.writer.line(f"nv::combine_columns<{s.height}, {s.lanes}>(shared, {name});")
         segment.held, segment.kept = {}, {total: f"{scope.names[total]}[j][i]" for total in self.columns}
         segment.run(Work([store for store in self.body.stores if store.form == "column"]), scope, "ty == 0")
 

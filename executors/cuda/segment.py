@@ -11,6 +11,7 @@ from math import gcd
 import torch
 
 from executors.cuda.expressions import REGISTER
+from executors.cuda.packs import write_elements
 from executors.cuda.scope import Scope, spread, vector_type, without
 from executors.cuda.windows import read_windows
 from executors.fusion.spaces import extent
@@ -41,13 +42,14 @@ class Segment:
     aligned: Callable[[Scope], Index] = lambda scope: ZERO  # an address known to be a multiple of the vector
     remap: str = ""  # C++ that turns the number into `v`
     unroll: int | None = None
+    pack: int = 1
     held: dict[Term, str] = field(default_factory=dict)  # C++ for the vector of each load that was fetched ahead
     kept: dict[Term, str] = field(default_factory=dict)  # C++ for one element of each term that is in registers
 
     def __post_init__(self) -> None:
         self.lane = Axis("i", self.vector)
         self.coordinates = spread(self.start + self.lane.index, self.inner)
-        self._first = spread(self.start, self.inner)
+        self.first = spread(self.start, self.inner)
         self._varies: dict[Term, bool] = {}
 
     def varies(self, term: Term, scope: Scope) -> bool:
@@ -100,7 +102,7 @@ class Segment:
 
     def compute_once(self, terms: list[Term], scope: Scope) -> None:
         """Computes terms that are the same for all elements of a vector."""
-        scope.moved(self._first).compute(terms)
+        scope.moved(self.first).compute(terms)
 
     def at_hand(self, term: Term) -> bool:
         return term in self.held or term in self.kept or term.axes.isdisjoint(self.inner)
@@ -140,7 +142,7 @@ class Segment:
                     value = f"{scope.names[store.value.args[0]]}.{store.value.detail}"
                     leader = " && ".join(filter(None, [ok, f"tx % {segment_lanes} == 0"]))
                     afterwards.append(f"if ({leader}) nv::write_one({scope.address(store.buffer, first)}, {value});")
-                elif store.combine == "set" and (place := self._whole(store, scope)):
+                elif store.combine == "set" and self.pack == 1 and (place := self._whole(store, scope)):
                     scanned = store.form == "scan" and store.value.args[0].args[0]  # its array is scanned in place
                     values = collect(scanned or scope.stored_value(store.value, store.buffer.dtype))
                     afterwards.append(
@@ -166,8 +168,8 @@ class Segment:
                 for total in (total for total in work.accumulators if total.detail.form == "column"):
                     for call in _calls(total, [lane.names[arg] for arg in total.args], "add"):
                         writer.line(f"{f'if ({row_ok}) ' if row_ok else ''}{row.names[total]}[j][i].{call};")
-                for store in scattered:
-                    writer.line(guard + write_one(store, lane))
+                for line in write_elements(scattered, lane, self.pack):
+                    writer.line(guard + line)
             for line in afterwards:
                 writer.line(line)
         self.kept |= {t: kept[t] + ("[j] >> i & 1" if t.dtype is torch.bool else "[j][i]") for t in work.keep}
@@ -252,10 +254,3 @@ def _calls(total: Term, inputs: list[str], method: str) -> list[str]:
 
 def accumulator_type(total: Term) -> str:
     return f"nv::{total.detail.type}<{REGISTER[total.dtype]}>"
-
-
-def write_one(store: Store, scope: Scope) -> str:
-    """The statement that stores one element, whose terms are computed."""
-    address = scope.address(store.buffer, scope.place(store.index))
-    value = scope.names[scope.stored_value(store.value, store.buffer.dtype)]
-    return f"nv::{'write_one' if store.combine == 'set' else f'atomic_{store.combine}'}({address}, {value});"

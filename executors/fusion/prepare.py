@@ -1,13 +1,11 @@
 """Rewrites a graph so that each node left to kernels has a direct lowering, and says which nodes PyTorch keeps.
 
-A reduction takes one of three forms. A few elements across the memory order are *unrolled* into elementwise work.
-A *row* reduction finishes inside one block or cluster. Any other is *split*: a `Partial` accumulates in many
-blocks, and ordinary row reductions over their results finish it in a fixed order.
+Of a split reduction (see `forms.py`), a `Partial` accumulates in many blocks, and ordinary row reductions over their
+results finish it in a fixed order.
 """
 
 from dataclasses import dataclass, field, replace
-from itertools import compress
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -15,20 +13,18 @@ import torch
 import prims
 from executors.cuda.expressions import cannot_generate
 from executors.fusion import spaces
+from executors.fusion.forms import reduction_forms
 from executors.fusion.in_place import scatters_in_place
 from executors.fusion.one_hot import one_hot_scatter, one_hot_sum
-from executors.fusion.orders import broadcast_back, read_order, small_copy, turn_operands
+from executors.fusion.orders import read_order, small_copy, turn_operands
 from executors.fusion.scans import needs_pieces, scan_in_pieces
 from executors.lowering.values import can_unroll
 from executors.rounding import HALF
 from executors.runtime.target import Properties
 from prims.graph import INPUT, PICK, Graph, Node, Origin, Update, ancestors
-from prims.layout import Shape, contiguous_strides, memory_order
+from prims.layout import Shape, contiguous_strides
 from prims.prim import Kind, Prim, Spec
 
-UNROLL_LIMIT = 16  # elements
-TINY_ROW = 4  # elements that are unrolled even along memory
-HELD_ACROSS = 256  # the longest reduction across the memory order that a block keeps in registers
 CAT_PARTS = 8
 _NOMINAL_SLOTS = 2
 
@@ -86,31 +82,10 @@ class Prepared:
     aliases: dict[Node, Node] = field(default_factory=dict)  # scatters, and the input whose memory each one takes over
 
 
-def _form(node: Node, strides: tuple[int, ...], reused: bool, properties: Properties) -> str:
-    source, dims = node.args
-    order = [dim for dim in memory_order([stride or inf for stride in strides]) if source.shape[dim] > 1]  # type: ignore[misc]
-    length, run = prod(source.shape[dim] for dim in dims), 1
-    while order and order[-1] in dims:
-        run *= source.shape[order.pop()]
-    outer = prod(compress(source.shape, strides)) < node.numel  # its result is larger than what it reads
-    if can_unroll(node) and length <= (UNROLL_LIMIT if run == 1 or outer else 1 if reused else TINY_ROW):
-        return "unrolled"
-    if source.numel < spaces.LARGE and 8 * length < spaces.LARGE:  # one launch is quicker than two, however it reads
-        return "row"
-    if run < min(length, 32):  # across the memory order
-        return "split" if length > (HELD_ACROSS if reused else 2 * UNROLL_LIMIT) else "row"
-    if spaces.is_poor_run(run) and length >= 32 * run:
-        return "split"
-    if length >= spaces.LARGE and node.numel * properties.max_cluster < properties.multiprocessors:
-        return "split"
-    return "split" if run < length and not reused else "row"  # a parameter's gradient can then join a row kernel
-
-
 class _Rewriter:
     def __init__(self, graph: Graph, device: torch.device, properties: Properties) -> None:
-        self.device, self.properties = device, properties
-        self.result = Prepared(graph)
-        self.order, self.reused = read_order(graph), broadcast_back(graph)
+        self.device, self.result, self.order = device, Prepared(graph), read_order(graph)
+        self.forms = reduction_forms(graph, self.order, properties)
         self.siblings = {sibling_key(node.prim, node) for node in graph.nodes if node.prim.kind is Kind.REDUCTION}
         self.partials: dict[tuple, tuple[Node, ...]] = {}
         self.origin: Origin | None = None
@@ -204,7 +179,7 @@ class _Rewriter:
                 return self.make(prims.full, node.shape, 0, node.dtype, self.device)
             zero = self.make(prims.sub, only, only)  # or NaN
             return {"mean": only, "var": zero}.get(node.prim.name) or self.make(prims.exp, zero)
-        form = _form(node, self.order[old.args[0]], old in self.reused, self.properties)
+        form = self.forms[old]
         if form == "unrolled" and not (node.dtype in HALF and node.prim in (prims.sum, prims.prod)):
             self.result.unrolled.add(node)
         if form != "split":

@@ -14,6 +14,7 @@ from executors.lowering.index import ZERO, Axis
 
 LARGE = 2**16  # elements; below this a launch costs more than any poor order of access
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
+HELD_ACROSS = 512  # the longest row across the memory order that a block keeps in registers
 LONG_RUN = 16384  # elements that fill their blocks, however the last is left
 SHORT_RUN = 128  # elements; a shorter run that is no multiple of 4 wastes much of each access
 MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
@@ -148,7 +149,7 @@ def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) ->
     small = {read for read in along if read.elements * 64 <= extent(axes)}
     rows = axes.difference(*(read.index.axes for read in small))
     per_point = [sum(read.buffer.dtype.itemsize for read in kind) for kind in (small, along - small)]
-    if per_point[0] > max(4, 2 * per_point[1]) and extent(rows) >= 64:
+    if (per_point[0] > max(4, 2 * per_point[1]) or (len(small) > 1 and small == along)) and extent(rows) >= 64:
         inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
         if extent(inner) >= 32:  # each thread then loads its columns' operands once
             return _arranged(order, lead, rows, inner)
@@ -206,10 +207,12 @@ def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> S
 def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: list[Stage]) -> tuple:
     axes = frozenset(order)
     if reduced:
-        columns = [stage.reduced for stage in partials if order[-1] not in stage.reduced]
+        columns = [stage.reduced for stage in partials if (order[-1] in stage.reduced) != (order[-1] in reduced)]
         return (axes - reduced).intersection(*columns), reduced
     common = axes.intersection(*(stage.reduced for stage in partials))
     trailing = _trailing(order, common)
+    if extent(trailing) % 4 and extent(trailing) >= LONG_RUN // 32:  # only a row that is one run has its ends peeled
+        return axes.difference(trailing), frozenset(trailing)
     if not partials or not is_poor_run(extent(trailing)) or len(trailing) == len(common):
         return axes - common, common
     rows = common.difference(trailing)
@@ -218,6 +221,9 @@ def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: lis
 
 def _check_partials(spaces: Spaces, partials: list[Stage], beside_rows: bool) -> None:
     for stage in partials:
+        is_column = spaces.partial_form(stage) == "column" and stage.reduced.isdisjoint(spaces.inner)
+        if spaces.across and beside_rows and is_column and extent(spaces.inner) <= HELD_ACROSS:
+            continue
         if spaces.across or not spaces.inner:
             if len(partials) > 1 and len({s.reduced for s in partials}) > 1 or beside_rows:
                 raise Refusal("their sums share no axis to run along")

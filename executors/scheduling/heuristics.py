@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import log2
 
+from executors.fusion import spaces
 from executors.runtime.target import Properties
 from executors.scheduling.problem import MAX_WRITTEN_OUT, Problem
 from executors.scheduling.schedule import Schedule
@@ -31,7 +32,8 @@ class Tuning:
     column_elements: int = 16  # of a row, for which a thread also keeps column sums
     ring_depth: int = 3
     tile_lanes: int = 8  # along a transposed tile
-    across_elements: int = 32  # of a row that lies across memory, that a thread keeps
+    pack: int = 4  # of the rows that lie across memory, how many a thread takes
+    pack_bytes: int = 160  # of those, that it keeps; an element counts as at least four
     loop_rows: int = 4  # that an elementwise thread handles with one set of column operands
 
 
@@ -67,7 +69,7 @@ def _vectorised(problem: Problem, may_peel: bool) -> Schedule:
 
 
 def _all_rows(schedule: Schedule, problem: Problem) -> Schedule:
-    return replace(schedule, row_blocks=ceil_div(problem.rows, schedule.height * schedule.unroll))
+    return replace(schedule, row_blocks=ceil_div(problem.rows, schedule.height * schedule.unroll * schedule.pack))
 
 
 def _best_lanes(vectors: int, most: int) -> int:
@@ -172,20 +174,36 @@ def _rows_and_columns(problem: Problem, device: Properties, tuning: Tuning) -> S
     return replace(schedule, hold="shared", depth=depth) if depth > 1 and problem.vector > 1 else schedule
 
 
+def _packed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule | None:
+    """A thread takes a pack of the rows that lie across memory, and as many of their columns as its registers hold."""
+    width, per_point = problem.width, max(problem.read_bytes, 4)
+    pack = min(problem.pack, tuning.pack, floor_power(MAX_WRITTEN_OUT // (2 * problem.operations)))
+    while pack > 1 and width * pack * per_point > 256 * (64 if pack >= 4 else 32):
+        pack //= 2
+    lanes = ceil_power(max(ceil_div(width * pack * per_point, tuning.pack_bytes), ceil_div(width, 16)))
+    lanes = min(lanes, ceil_power(width), 64 if pack >= 4 and (problem.forms or per_point > 4) else 32)
+    if width <= 24 and problem.read_bytes <= 2 and not problem.writes_rows:  # then threads need not combine
+        lanes, pack = 1, pack if width <= 16 else min(pack, 2)
+    height = max(tuning.threads // lanes, 16 if pack < 4 else min(16, 256 // lanes))
+    schedule = _all_rows(Schedule(1, lanes, ceil_div(width, lanes), height=height, pack=pack), problem)
+    if not problem.forms:
+        return schedule if schedule.steps * pack * per_point <= 256 else None
+    resident = max(1, (768 if schedule.steps <= 6 else 512) // schedule.threads)
+    row_blocks = _clamp(resident * device.multiprocessors // problem.batch, 1, schedule.row_blocks)
+    return replace(schedule, row_blocks=row_blocks, resident=resident)
+
+
 def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Neighbouring threads take neighbouring rows, as that is how memory runs."""
+    large = problem.rows * problem.width >= 16 * spaces.LARGE and "finish" not in problem.prims
+    if problem.reductions and (large or problem.forms) and (packed := _packed(problem, device, tuning)):
+        return packed
     height = min(32, ceil_power(problem.rows))
     while height > 8 and problem.rows < height * device.multiprocessors:
         height //= 2
-    plenty = problem.rows * problem.width >= 1024 * device.multiprocessors * tuning.across_elements
-    elements = tuning.across_elements if plenty and problem.read_bytes <= 4 else 8
-    lanes = _clamp(ceil_power(ceil_div(problem.width, elements)), 1, 512 // height)
+    lanes = _clamp(ceil_power(ceil_div(problem.width, 8)), 1, 512 // height)
     schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), height=max(height, tuning.threads // lanes))
-    if schedule.steps > max(elements, 16):
-        schedule = replace(schedule, steps=8, hold="stream")
-    elif problem.read_bytes <= 2:  # or small operands are all loaded early
-        schedule = replace(schedule, resident=1024 // schedule.threads)
-    return _all_rows(schedule, problem)
+    return _all_rows(replace(schedule, steps=8, hold="stream") if schedule.steps > 16 else schedule, problem)
 
 
 def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule:

@@ -1,13 +1,13 @@
 """The facts about a group that its schedule depends on."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 import prims
-from executors.fusion.spaces import Spaces, divide, extent
+from executors.fusion.spaces import Spaces, divide, extent, unit_axis
 from executors.fusion.stage import Access, Stage, assignments
-from executors.lowering.index import Axis
+from executors.lowering.index import Axis, Index
 from prims.graph import Node, Origin, ancestors
 from prims.layout import span
 
@@ -26,6 +26,7 @@ class Problem:
     width: int
     vector: int  # the widest that divides the rows evenly
     ragged_vector: int  # the widest, if a row's ends are peeled
+    pack: int  # the most neighbouring rows that one access can cover, if memory runs along the rows
     read_bytes: int  # for each point, from tensors as large as the domain
     small_bytes: int  # for each point, from smaller tensors that vary along the row
     operations: int
@@ -40,6 +41,15 @@ class Problem:
     origins: tuple[Origin, ...]  # the torch calls that it computes
     bytes_moved: int
 
+    def packed(self, count: int) -> "Problem":
+        """The same work with `count` neighbouring rows written out, and counted as one."""
+        if count == 1:
+            return self
+        *others, last = self.spaces.rows
+        outer, within = Axis(f"{last.key}o", last.extent // count), Axis(f"{last.key}u", count, unrolled=True)
+        stages = [stage.renamed({last: Index({outer: count, within: 1})}) for stage in self.stages]
+        return replace(self, stages=stages, spaces=replace(self.spaces, rows=(*others, outer)), rows=self.rows // count)
+
 
 def _contiguous_run(lead: Access, inner: Sequence[Axis]) -> tuple[Axis, ...]:
     count = 0
@@ -48,12 +58,25 @@ def _contiguous_run(lead: Access, inner: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple(inner[len(inner) - count :])
 
 
+def _widest(large: list[Access]) -> int:
+    sizes = [access.buffer.dtype.itemsize for access in large] or [4]
+    return min(16 // min([size for size in sizes if size > 1] or sizes), 32 // max(sizes))
+
+
+def _pack(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) -> int:
+    lead = spaces.lead
+    if not (spaces.across and spaces.rows) or lead.buffer in misaligned or unit_axis(lead) != spaces.rows[-1]:
+        return 1
+    last = spaces.rows[-1]
+    count = gcd(_widest(large), last.extent, (lead.index - last.index).alignment)
+    return count if count < last.extent else max(count // 2, 1)  # an axis has at least two points
+
+
 def _vectors(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) -> tuple[int, int]:
     lead, run = spaces.lead, _contiguous_run(spaces.lead, spaces.inner)
     if not run or spaces.across:
         return 1, 1
-    sizes = [access.buffer.dtype.itemsize for access in large] or [4]
-    widest = min(16 // min([size for size in sizes if size > 1] or sizes), 32 // max(sizes))
+    widest = _widest(large)
     offsets = [factor for axis, factor in lead.index.terms.items() if axis not in run]
     even = gcd(widest, extent(run))
     if lead.buffer in misaligned or run != spaces.inner or not lead.index.is_affine:
@@ -83,7 +106,8 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     full = [stage for stage in stages if inner and stage.axes >= inner]
     partials = [stage for stage in stages if stage.kind == "partial"]
     small_results = {stage.node for stage in stages if stage.kind == "reduce" or stage not in full}
-    vector, ragged_vector = _vectors(spaces, large + [w for w in writes if w.index.axes >= inner], misaligned)
+    moved = large + [write for write in writes if write.index.axes >= inner]
+    vector, ragged_vector = _vectors(spaces, moved, misaligned)
     if stages[0].kind == "scatter" and stages[0].node.args[3] != "set":  # so that a warp's atomics leave no gaps
         vector, ragged_vector = (min(n, 16 // stages[0].node.dtype.itemsize) for n in (vector, ragged_vector))
     unrolled = len(list(assignments(frozenset().union(*(stage.axes for stage in stages)))))
@@ -108,6 +132,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
         width=extent(spaces.inner),
         vector=vector,
         ragged_vector=ragged_vector,
+        pack=_pack(spaces, moved, misaligned),
         read_bytes=sum(read.buffer.dtype.itemsize for read in large),
         small_bytes=sum(read.buffer.dtype.itemsize for read in along if read not in large),
         operations=operations,

@@ -8,7 +8,7 @@ from typing import Literal
 class Schedule:
     """A row's inner positions are `cluster` or `tiles` x `steps` x `lanes` x `vector`, outermost first.
 
-    Rows are `row_blocks` x `height` x `unroll`; if there are more, blocks loop over them.
+    Rows are `row_blocks` x `height` x `unroll` x `pack`; if there are more, blocks loop over them.
     """
 
     vector: int = 1  # neighbouring elements that a thread moves at once
@@ -25,6 +25,7 @@ class Schedule:
     ragged: bool = False  # whether a row has a head or a tail that fills no aligned vector
     resident: int = 1  # blocks that must fit on a multiprocessor, which bounds the registers
     backwards: bool = False  # start at the end, where the kernel before left its data in the L2 cache
+    pack: int = 1  # neighbouring rows that a thread moves at once, where memory runs along the rows
 
     @property
     def threads(self) -> int:
@@ -39,6 +40,7 @@ class Schedule:
         extras = {
             f"clusters of {self.cluster}": self.cluster > 1,
             f"{self.unroll} rows a thread": self.unroll > 1,
+            f"packs of {self.pack} rows": self.pack > 1,
             f"{self.depth - 1} rows prefetched": self.depth > 1,
             "peeled edges": self.ragged,
         }

@@ -35,6 +35,10 @@ def rotate(x):
     return torch.cat((-high, low), -1) + x
 
 
+def channel_norm(x, w):
+    return x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6) * w
+
+
 def channels_last_norm(x, w, b):
     return F.batch_norm(x.permute(0, 3, 1, 2), None, None, w, b, training=True)
 
@@ -54,6 +58,12 @@ CASES = {
     "split_row": (lambda x: (x.var(), x.argmin(), x.sum()), [(300, 1000)], F32, False, 2, lambda s: s.tiles > 1),
     "columns": (lambda x: x.sum(0), [(1000, 136)], BF16, False, 2, lambda s: s.row_blocks > 1 and s.unroll > 1),
     "across": (lambda x: x.softmax(1), [(3, 24, 100)], F32, False, 1, lambda s: s.vector == 1 and s.height > 1),
+    "packs": (lambda x: x.softmax(1), [(2, 150, 60, 60)], BF16, True, 2, lambda s: s.pack == 4 and s.lanes > 1),
+    "packs_alone": (lambda x: (x.logsumexp(1), x.argmax(1)), [(2, 21, 160, 162)], BF16, False, 1, lambda s: s.pack == 2 and s.lanes == 1),
+    "packs_and_columns": (channel_norm, [(5, 300, 26, 28), (300, 1, 1)], F32, True, 3, lambda s: s.pack == 4 and s.resident > 1),
+    "packs_of_one_image": (channel_norm, [(1, 13, 300, 300), (13, 1, 1)], BF16, True, 3, lambda s: s.height > 32 and s.resident > 1),
+    "odd_packs_and_columns": (channel_norm, [(9, 100, 15, 15), (9, 100, 1, 1)], F32, True, 3, lambda s: s.pack == 1 and s.resident > 1),
+    "odd_runs": (lambda x, y: (x * y).sum((0, 2)), [(4, 30, 1025)] * 2, BF16, False, 2, lambda s: s.ragged and s.vector == 8),
     "rows_and_columns": (layer_norm, [(1200, 1024), (1024,), (1024,)], F32, True, 3, lambda s: s.depth > 1),
     "segments": (group_norm, [(4, 16, 48, 48), (16,), (16,)], F32, True, 3, lambda s: s.hold == "shared"),
     "hoisted": (channels_last_norm, [(4, 20, 20, 64), (64,), (64,)], F32, False, 3, lambda s: s.unroll > 1),
@@ -69,7 +79,7 @@ CASES = {
     "odd_images": (lambda x: F.batch_norm(x, None, None, training=True), [(40, 64, 7, 7)], F32, True, 6, lambda s: s.vector == 4 and s.unroll > 1),
     "transposed_columns": (lambda x, y: (x * y.mT).sum((0, 1)), [(3, 328, 72), (3, 72, 328)], BF16, False, 2, lambda s: s.unroll == 8),
     "transposed_total": (lambda x, y: (x - y.mT).square().sum(), [(3, 197, 128), (3, 128, 197)], F32, False, 2, lambda s: s.tiles > 1),
-    "turned_operand": (lambda x, w, b: layer_norm(x.mT, w, b), [(3, 320, 200), (320,), (320,)], BF16, True, 6, lambda s: s.unroll == 8),
+    "turned_operand": (lambda x, w, b: layer_norm(x.mT, w, b), [(3, 320, 200), (320,), (320,)], BF16, True, 5, lambda s: s.unroll == 8),
     "tiny_rows": (lambda x: x / x.abs().amax(-1, keepdim=True), [(140_001, 32)], BF16, False, 1, lambda s: s.lanes == 4 and s.unroll == 4),
     "odd_columns": (lambda x, a, b, c: x * a + b * c, [(130, 999), (999,), (999,), (999,)], BF16, False, 1, lambda s: s.vector == 1 and s.unroll == 8),
     "stencil": (lambda x: F.avg_pool2d(x, 3, 1, 1), [(2, 16, 9, 48)], BF16, True, 2, lambda s: s.vector == 8),

@@ -21,7 +21,7 @@ FORCINGS = {
     "shared": Tuning(register_row=32),
     "cluster": Tuning(register_row=32, shared_bytes=512, shared_threads=32),
     "stream": Tuning(register_row=32, stream_threads=32, stream_bytes=32),
-    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, column_threads=64, row_bytes=16),
+    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, column_threads=64, row_bytes=16, pack=8, pack_bytes=64),
 }
 
 

@@ -119,6 +119,7 @@ class _Builder:
                   f"({a} - {a}.sum(-1, True)) * {a}[..., :1] + {a}[..., -1:]", f"({a} * {{b}} + {a}).sum(0)",
                   f"({a} * {turned}).sum({dims}, {keep})", f"{a} - ({a} * {turned}.float()).sum({d}, True) * {turned}",
                   f"{a} + {a}.narrow({e}, 0, 1).transpose({d}, -1).contiguous().transpose({d}, -1)",
+                  f"(({a} - {a}.sum({d}, True)) * {a}).sum({[k for k in range(start % 2, len(shape)) if k != d]})",
                   f"F.pad({a}, (1, -1)) + F.pad({a}, (-2, 2)) * {a}", "F.avg_pool2d({a}, 3, 1, 1, divisor_override=1)"],
             "x": ["torch.maximum({a}, {b})", "{a} > {b}", "torch.where({a} > 0, {a}, {b})", "{a}.relu()", "{a}.abs()",
                   f"{a}.amax({dims}, {keep})", f"{a} - {a}.amin({d}, True)", f"{a}.argmax({d})", f"{a}.argmin()", f"({a} > 1).any({d})",
@@ -169,7 +170,8 @@ class _Builder:
             epsilon = torch.finfo(value.dtype).eps
             if largest * epsilon > 0.5 or not exact:
                 exact, self.epsilon = False, max(self.epsilon, epsilon)
-            if largest > 1e4 and value.dtype is torch.float16 and not mutates:
+            overflows = largest > 1e4 or (value.isinf().any() and not self.special)  # kernels may stay in float32
+            if overflows and value.dtype is torch.float16 and not mutates:
                 return
         if mutates and not exact:
             self.exact = dict.fromkeys(self.exact, False)

@@ -199,6 +199,15 @@ template <int HEIGHT, int LANES, class A, int N> NV_DEVICE void combine_columns(
   }
 }
 
+// As `combine_strided`, for several accumulators of one type, which share the barriers.
+template <int COUNT, int STRIDE, class A, class... Rest>
+NV_DEVICE void combine_packs(unsigned char* scratch, A& first, Rest&... rest) {
+  A all[] = {first, rest...};
+  combine_columns<COUNT, STRIDE>(scratch, all);
+  int i = 0;
+  first = all[0], ((rest = all[++i]), ...);
+}
+
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 template <int BLOCKS, class A> NV_DEVICE void gather_cluster(const A* published, A& mine) {
   Words<A> words;
