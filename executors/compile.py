@@ -8,6 +8,7 @@ import torch
 from executors import rounding
 from executors.aten import as_fallback, compile_aten
 from executors.autotune import tuner
+from executors.complex_pairs import compute_in_pairs
 from executors.generated import compile_generated
 from executors.matmul_padding import pad_matmuls
 from executors.program import Options, Program, Unsupported
@@ -29,7 +30,7 @@ def settle(graph: Graph, options: Options) -> Graph:
     graph = graph if like_eager or options.eager_masks else rounding.quick_draws(graph)
     if options.executor == "aten":
         return graph
-    return rounding.settle(graph if like_eager else pad_matmuls(graph), like_eager)
+    return rounding.settle(graph if like_eager else pad_matmuls(compute_in_pairs(graph)), like_eager)
 
 
 def _target(graph: Graph, executor: str) -> Target | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from prims.layout import span
 from prims.prim import Kind, Prim, substitute
 
 
@@ -69,6 +70,12 @@ class Node:
         """The bytes of its distinct elements: a broadcast dim counts once."""
         spec = self.spec
         return prod([n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides)]) * spec.dtype.itemsize
+
+    @property
+    def exceeds_root(self) -> bool:
+        """Whether it is a view that reaches other parts of an input's storage."""
+        start, root = self.spec.offset - self.root.spec.offset, self.root
+        return start < 0 or start + span(self.shape, self.spec.strides) > span(root.shape, root.spec.strides)
 
     def with_operands(self, new: Callable[["Node"], "Node"]) -> "Node":
         """The same operation on other operands, which must have the specs of the old ones."""

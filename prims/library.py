@@ -53,6 +53,20 @@ def _plain_product(op: Any, args: tuple) -> tuple | None:
     return None
 
 
+def _plain_pairs(op: Any, args: tuple) -> tuple | None:
+    """Likewise for a well-formed view of complex numbers as pairs of reals, or the reverse."""
+    a, name = args[0], op.name()
+    if name == "aten::view_as_real" and a.dtype.is_complex:
+        return (Spec((*a.shape, 2), a.dtype.to_real(), a.device, (*(2 * stride for stride in a.strides), 1)),)
+    if name != "aten::view_as_complex" or a.dtype not in (torch.float32, torch.float64):
+        return None
+    if a.offset % 2:
+        raise RuntimeError(f"view_as_complex needs an even storage offset, but got {a.offset}")
+    if (a.shape[-1:], a.strides[-1:]) == ((2,), (1,)) and not any(stride % 2 for stride in a.strides[:-1]):
+        return (Spec(a.shape[:-1], a.dtype.to_complex(), a.device, tuple(stride // 2 for stride in a.strides[:-1])),)
+    return None
+
+
 LIBRARY_PRIMS: dict[str, Prim] = {}  # by the name of each ATen operator
 
 
@@ -65,7 +79,7 @@ def _library(name: str, doc: str, operators: str) -> Prim:
 
     def meta(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)
-        return _plain_product(op, args) or infer(call, op, args, keywords)
+        return _plain_product(op, args) or _plain_pairs(op, args) or infer(call, op, args, keywords)
 
     def aten(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)

@@ -9,7 +9,6 @@ from executors.fusion.spaces import Spaces, divide, extent, unit_axis
 from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis, Index
 from prims.graph import Node, Origin, ancestors
-from prims.layout import span
 
 MAX_WRITTEN_OUT = 2048  # operations for one thread, beyond which more elements only multiply the time to compile
 _SPARSE = ("partial", "scatter")  # stages that write only some of their node
@@ -84,11 +83,6 @@ def _vectors(spaces: Spaces, large: list[Access], misaligned: Collection[Node]) 
     return gcd(even, *offsets) if len(large) == 1 else even, widest
 
 
-def _exceeds_root(view: Node) -> bool:
-    start, root = view.spec.offset - view.root.spec.offset, view.root
-    return start < 0 or start + span(view.shape, view.spec.strides) > span(root.shape, root.spec.strides)
-
-
 def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Collection[Node]) -> Problem:
     spaces = divide(stages)
     produced = {stage.node: stage for stage in stages if stage.kind != "update"}
@@ -125,7 +119,7 @@ def describe(stages: Sequence[Stage], stored: Collection[Node], misaligned: Coll
     return Problem(
         stages=stages,
         stored=stored,
-        exceeded=frozenset(node.root for node in nodes if node.root is not node and _exceeds_root(node)),
+        exceeded=frozenset(node.root for node in nodes if node.root is not node and node.exceeds_root),
         spaces=spaces,
         batch=extent(spaces.batch),
         rows=extent(spaces.rows),

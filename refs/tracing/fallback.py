@@ -1,5 +1,6 @@
 """Records a call that has no ref, for PyTorch to run. It is no prim: reports list it, and strict runs refuse it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -112,5 +113,8 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
         if result.alias_info.is_write:
             results[i] = aliased[0]
         else:
-            substitute((args[0], results), Traced, tracer.freeze)
+            sources: list[Traced] = []
+            substitute(aliased or args[0], Traced, sources.append)
+            for source in sources:
+                substitute(results, Traced, partial(tracer.alias, source))
     return results if any(lists) else tuple(results) if len(returns) > 1 else results[0] if returns else None

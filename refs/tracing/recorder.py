@@ -253,6 +253,10 @@ class Recorder(Tracer):
         return convert_leaves((args, kwargs), float, lambda leaf: value if leaf == number else leaf)
 
     def _compute(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if op is aten._conj.default and self.in_backward:  # a derivative only reads the view, so a copy will do
+            copy = self._compute(aten._conj_physical.default, args, kwargs)
+            self.freeze(args[0], copy)
+            return copy
         function, reason = lookup(op), "it has no ref"
         if function is not None:
             try:

@@ -26,7 +26,7 @@ def is_dense_memory(tensor: torch.Tensor) -> bool:
 class Storage:
     """`content` has the elements as they are now. Its first element lies at offset `start`."""
 
-    __slots__ = ("content", "start", "inputs", "size", "writes", "frozen")
+    __slots__ = ("content", "start", "inputs", "size", "writes", "frozen", "viewed")
 
     def __init__(self, content: Node, size: int = 0) -> None:
         self.content, self.start = content, content.spec.offset
@@ -34,6 +34,7 @@ class Storage:
         self.size = size  # in bytes, if it belongs to the caller
         self.writes: dict[Spec, None] = {}  # the views that were written, if it belongs to the caller
         self.frozen = False  # whether a call that we cannot see into has made a view of it
+        self.viewed: Storage | None = None  # the storage whose memory this one is, by such a call
 
 
 class Traced(Value):
@@ -123,11 +124,16 @@ class Tracer(Context):
         if prim is prims.reinterpret:
             if args[0].overloadpacket.__name__ in ("_conj", "_neg_view"):
                 raise Untraceable("a lazily conjugated or negated view is made")
-            self.freeze(args[1][0], values[0])
+            self.alias(args[1][0], values[0])
         return values
 
+    def alias(self, source: Any, view: Any) -> None:
+        """Notes that these share memory in a way that strides do not describe."""
+        self.freeze(source, view)
+        view.storage.viewed = source.storage.viewed or source.storage
+
     def freeze(self, *values: Any) -> None:
-        """Notes that these values alias in a way that strides do not describe, so none may be written."""
+        """Refuses every write to these values, before or after."""
         for value in values:
             if value.storage.writes:
                 raise Untraceable("an argument is both updated in place and viewed as another dtype")
@@ -171,8 +177,11 @@ class Tracer(Context):
             storage = value.storage
             if storage.inputs:
                 return self._in_input(storage, value.spec)
-            if owners.setdefault(storage.content, storage) is storage:
+            base = storage.viewed or storage
+            if owners.setdefault(base.content, base) is base:
                 return self.node(value)
+            if base is not storage:
+                raise Untraceable("two results are computed alike, and one of them is viewed as another dtype")
             if storage not in own_content:  # computed once for two tensors, which must not share memory
                 own_content[storage] = Node(prims.clone, (storage.content, storage.content.spec.strides))
             return self._view(own_content[storage], value.spec, value.spec.offset - storage.start)
