@@ -19,6 +19,7 @@ _ROUNDS = 200  # that a block is left alone before it is tried again
 @dataclass
 class _Verdict:
     allocated: int  # what the block allocated, which tells whether it still does the same work
+    saved: int  # the traffic that fusion spared. Eager also allocates up to half of that, which it writes and reads
     rounds: int
 
 
@@ -43,9 +44,9 @@ class Round:
         verdict = self._verdict
         allocated = allocated_so_far() - self._start if verdict else 0
         if verdict and self.left_alone:
-            alike = verdict.allocated / 2 <= allocated <= verdict.allocated * 1.2
+            alike = verdict.allocated / 2 <= allocated <= verdict.allocated * 1.2 + verdict.saved / 2
             verdict.rounds = verdict.rounds - 1 if alike else 0
         elif calls >= LONG_BLOCK and saved_bytes < calls * BYTES_PER_CALL:
-            _POOR.store(self._place, _Verdict(allocated, _ROUNDS if verdict else 0))
+            _POOR.store(self._place, _Verdict(allocated, saved_bytes, _ROUNDS if verdict else 0))
         elif verdict:
             _POOR.pop(self._place, None)

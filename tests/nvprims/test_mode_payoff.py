@@ -35,6 +35,18 @@ def test_a_block_that_allocates_more_is_tried_again(monkeypatch):
     assert [is_left_alone(torch.zeros(4), 300) for _ in range(6)] == [False, False, True, True, False, True]
 
 
+def test_the_intermediates_that_fusion_spared_are_not_taken_for_new_work(monkeypatch):
+    allocated = 0
+    monkeypatch.setattr(payoff, "allocated_so_far", lambda: allocated)
+    choices = []
+    for _ in range(6):
+        this = payoff.Round("here")
+        choices.append(this.left_alone)
+        allocated += 160 if this.left_alone else 100
+        this.finish(*((0, 0) if this.left_alone else (300, 120)))
+    assert choices == [False, False, True, True, True, True]
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_block_that_pays_stays_fused():
