@@ -48,6 +48,14 @@ def _narrowest(node: Node) -> Node:
     return node
 
 
+def _spreads(broadcast: Node) -> bool:
+    """Whether its operand would be computed many times over. Along a few whole vectors, that is once for each."""
+    copies = broadcast.numel // max(broadcast.root.numel, 1)
+    if broadcast.numel < 2**16 or copies < 4:
+        return False
+    return not (copies in (8, 16, 32) and (broadcast.shape[-1], broadcast.spec.strides[-1]) == (copies, 0))
+
+
 def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wanted: Collection[Node] = ()) -> Boundaries:
     """A first plan has shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
     graph, external = prepared.graph, prepared.external
@@ -61,7 +69,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
             node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled
         ):
             stored.add(node)
-        if node.prim is prims.broadcast_in_dim and node.numel >= max(4 * node.root.numel, 2**16):
+        if node.prim is prims.broadcast_in_dim and _spreads(node):
             spread.add(_narrowest(node.root))
         if node.prim.kind is not Kind.VIEW:
             for operand in node.operands:

@@ -174,10 +174,11 @@ class Fuser:
             if group.closed:
                 continue
             size = max(extent(stage.axes) for stage in group.stages)
+            share = 32 if all(stage.kind == "value" for stage in group.stages) else 4
             for buffer, read in {read.buffer: read for stage in group.stages for read in stage.reads}.items():
                 if buffer in self._producers:
                     pairs.append((2 * read.nbytes, self._producers[buffer], group))
-                if read.elements * 4 >= size or read.is_draw:  # or of one seed
+                if read.elements * share >= size or read.is_draw:  # or of one seed
                     shared = self._producers[buffer].current if buffer.prim is PARTIAL else buffer
                     pairs += [(read.nbytes, other, group) for other in readers[shared][-3:]]
                     readers[shared].append(group)
