@@ -53,7 +53,8 @@ def _spreads(broadcast: Node) -> bool:
     copies = broadcast.numel // max(broadcast.root.numel, 1)
     if broadcast.numel < 2**16 or copies < 4:
         return False
-    return not (copies in (8, 16, 32) and (broadcast.shape[-1], broadcast.spec.strides[-1]) == (copies, 0))
+    strides = broadcast.spec.strides
+    return 0 in strides and not (copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
 
 
 def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wanted: Collection[Node] = ()) -> Boundaries:
@@ -63,14 +64,16 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
     required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
     stored = required | prepared.forced | set(wanted) | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
-    spread: set[Node] = set()  # broadcast to many times their size
+    spread: set[Node] = set()  # broadcast or gathered to a multiple of their size
     for node in graph.nodes:
         if node.prim in (prims.scatter, prims.scan) or (
             node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled
         ):
             stored.add(node)
-        if node.prim is prims.broadcast_in_dim and _spreads(node):
+        if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node):
             spread.add(_narrowest(node.root))
+        if node.prim is prims.gather and node.numel >= max(1.5 * node.args[0].numel, 2**16):
+            spread.add(_narrowest(node.args[0].root))
         if node.prim.kind is not Kind.VIEW:
             for operand in node.operands:
                 users[operand.root].add(node)

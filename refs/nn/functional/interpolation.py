@@ -211,17 +211,54 @@ def _antialiased(taps: Callable, rank: int, a: Value, size: Sequence[int], align
     return _formatted(demote(result, a.dtype) if axes else contiguous_copy(a), a)
 
 
+def _reach(axis: _Axis, radius: int) -> range | None:
+    """Which positions of the result may read source `j`, counted from `j * target // length`. None if any may."""
+    shift = 0 if axis.align_corners else (axis.scale - 1) / 2
+    if not axis.scale or (axis.target - 1) * axis.scale + shift > axis.length:
+        return None
+    centres = [(j - shift) / axis.scale - j * axis.target / axis.length for j in (0, axis.length - 1)]
+    half = (radius + axis.length * 2**-20) / axis.scale  # with room for the rounding of float32 positions
+    return range(math.ceil(min(centres) - half), math.floor(max(centres) + half) + 1 + bool(axis.target % axis.length))
+
+
+def _collected(grad: Value, axis: _Axis, reach: range, sources: Value, weights: Value) -> Value:
+    """Each source sums its own shares of the gradient, which needs no atomics. A weight of zero passes on no NaN."""
+    before, after, common = max(-reach.start, 0), max(reach.stop, 0), math.gcd(axis.target, axis.length)
+
+    def positions(step: Value, j: Value) -> Value:
+        first = prims.div(prims.mul(j, axis.target // common), axis.length // common)
+        return prims.add(prims.add(first, step), reach.start + before)
+
+    def padded(a: Value, dim: int) -> Value:
+        return prims.pad(a, tuple((before, after) if d == dim else (0, 0) for d in range(a.ndim)), 0)
+
+    tap, step, j = coordinates((sources.shape[1], len(reach), axis.length), grad.device)
+    sources, weights = (prims.gather(padded(a, 0), (positions(step, j), tap)) for a in (sources, weights))
+    weights = prims.sum(prims.where(prims.eq(sources, j), weights, 0), (0,))
+    whole = (len(reach), *resized(grad.shape, {axis.dim: axis.length}))
+    step, *indices = coordinates(whole, grad.device)
+    indices[axis.dim] = positions(step, indices[axis.dim])
+    weights = prims.broadcast_in_dim(weights, whole, (0, axis.dim + 1))
+    shares = prims.mul(prims.gather(padded(grad, axis.dim), tuple(indices)), weights)
+    return prims.sum(prims.where(prims.eq(weights, 0), 0, shares), (0,))
+
+
 def _backward(taps: Callable, rank: int, grad: Value, size: Any, shape: Shape, align: bool, *factors: Any) -> Value:
     axes = _axes(rank, tuple(shape), size, align, factors)
     check_gradient(grad, _resized(tuple(shape), axes))
-    result = contiguous_copy(widen(grad))
-    for axis in _changing(axes):
+    dims = range(grad.ndim)
+    order = tuple(dims) if suggested_format(grad) is torch.contiguous_format else (0, *dims[2:], 1)
+    result = contiguous_copy(prims.transpose(widen(grad), order))
+    for axis in (axis._replace(dim=order.index(axis.dim)) for axis in _changing(axes)):
         found = taps(axis, result.dtype, grad.device)
         matrices = [stack(vectors, 1) for vectors in zip(*found)] if isinstance(found, list) else found
+        if isinstance(found, list) and (reach := _reach(axis, len(found) // 2)):
+            result = _collected(result, axis, reach, *matrices)
+            continue
         indices, weights = _tap_indices(result.shape, axis.dim, *matrices)
         shares = prims.mul(prims.broadcast_in_dim(result, weights.shape, tuple(range(grad.ndim))), weights)
         result = scatter_sum(resized(result.shape, {axis.dim: axis.length}), indices, shares)
-    result = demote(result, grad.dtype)
+    result = demote(prims.transpose(result, tuple(map(order.index, dims))), grad.dtype)
     return with_format(result) if taps is _cubic_taps else _formatted(result, grad)
 
 
