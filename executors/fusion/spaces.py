@@ -15,6 +15,7 @@ from executors.lowering.index import ZERO, Axis
 LARGE = 2**16  # elements; below this a launch costs more than any poor order of access
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
 HELD_ACROSS = 512  # the longest row across the memory order that a block keeps in registers
+MANY_ROWS = 64  # that share their columns' operands, and are then enough to lie side by side in a block
 LONG_RUN = 16384  # elements that fill their blocks, however the last is left
 SHORT_RUN = 128  # elements; a shorter run that is no multiple of 4 wastes much of each access
 MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
@@ -146,13 +147,14 @@ def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) ->
     if tiles := _tiles(order, lead, reads):
         return tiles
     axes, along = frozenset(order), {read for read in reads if order[-1] in read.index.axes}
-    small = {read for read in along if read.elements * 64 <= extent(axes)}
-    rows = axes.difference(*(read.index.axes for read in small))
-    per_point = [sum(read.buffer.dtype.itemsize for read in kind) for kind in (small, along - small)]
-    if (per_point[0] > max(4, 2 * per_point[1]) or (len(small) > 1 and small == along)) and extent(rows) >= 64:
-        inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
-        if extent(inner) >= 32:  # each thread then loads its columns' operands once
-            return _arranged(order, lead, rows, inner)
+    for reuse in (MANY_ROWS, 8):
+        small = {read for read in along if read.elements * reuse <= extent(axes)}
+        rows = axes.difference(*(read.index.axes for read in small))
+        shared, own = (sum(read.buffer.dtype.itemsize for read in kind) for kind in (small, along - small))
+        if (shared > max(4, 2 * own) or (len(small) > 1 and not own)) and extent(rows) >= reuse:
+            inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
+            if extent(inner) >= (32 if extent(rows) >= MANY_ROWS else LONG_RUN):
+                return _arranged(order, lead, rows, inner)  # each thread then loads its columns' operands once
     for count in range(1, len(order)):
         run = frozenset(order[-count:])
         if extent(run) >= LONG_RUN and sum(run.isdisjoint(r.index.axes) and r.elements > 1 for r in set(reads)) > 2:

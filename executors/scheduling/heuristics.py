@@ -113,12 +113,15 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
     vectors = problem.width // problem.vector
     narrow = _narrowness(problem)
     lanes, rows = _best_lanes(vectors, min(tuning.column_lanes * narrow, tuning.threads)), tuning.loop_rows * narrow
+    if problem.rows < spaces.MANY_ROWS:
+        lanes, rows = tuning.threads, problem.rows
     unroll = floor_power(2 * tuning.flight_bytes // (max(problem.read_bytes, 2) * problem.vector))
     unroll = min(unroll, 4 if narrow == 1 else 8)
     tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), height=tuning.threads // lanes)
     most = ceil_div(problem.rows, tile.height * unroll)
     filling = ceil_div(16 * device.multiprocessors, tile.tiles * problem.batch)
-    return replace(tile, unroll=unroll, row_blocks=_clamp(ceil_div(most * unroll, rows), min(filling, most), most))
+    blocks = ceil_div(most * unroll, rows) if rows < problem.rows else 1
+    return replace(tile, unroll=unroll, row_blocks=_clamp(blocks, min(filling, most), most))
 
 
 def _transposed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:

@@ -300,3 +300,31 @@ def more_add_rms_odd_train(t):
 
     n = t.batch(9001)
     return fn, (t(n, 2879, grad=True), t(n, 2879, grad=True), t(2879, grad=True))
+
+
+@workload
+def more_complex_rope_train(t):
+    def fn(x, angles):
+        pairs = torch.view_as_complex(x.to(angles.dtype).reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)[:, None]).flatten(3).type_as(x)
+
+    n = t.batch(2048)
+    return fn, (t(4, n, 32, 128, grad=True), t(n, 64, dtype=torch.float32))
+
+
+@workload
+def more_mean_pool_train(t):
+    def fn(h, mask):
+        mask = mask[..., None].to(h.dtype)
+        return F.normalize((h * mask).sum(1) / mask.sum(1).clamp(min=1), dim=-1)
+
+    n = t.batch(128)
+    return fn, (t(n, 512, 1024, grad=True), t.indices(2, n, 512))
+
+
+@workload
+def more_snake_train(t):
+    return lambda x, a: x + torch.sin(a * x).pow(2) / (a.abs() + 0.5), (
+        t(t.batch(8), 384, 11025, grad=True),
+        t(384, 1, grad=True),
+    )

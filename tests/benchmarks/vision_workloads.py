@@ -292,3 +292,21 @@ def more_box_iou(t):
 @workload
 def more_softmax_dropout_197_train(t):
     return lambda x: F.dropout(x.softmax(-1), 0.1), (t(t.batch(128), 12, 197, 197, grad=True),)
+
+
+@workload
+def more_video_channel_rms_train(t):
+    return lambda x, g: F.silu(F.normalize(x, dim=1) * 96**0.5 * g), (
+        t(1, 96, t.batch(9), 240, 208, grad=True),
+        t(96, 1, 1, 1, grad=True),
+    )
+
+
+@workload
+def more_dice_train(t):
+    def fn(x, y):
+        p, hot = x.float().softmax(1), F.one_hot(y, 14).permute(0, 3, 1, 2)
+        return 1 - ((2 * (p * hot).sum((0, 2, 3)) + 1) / ((p + hot).sum((0, 2, 3)) + 1)).mean()
+
+    n = t.batch(16)
+    return fn, (t(n, 14, 384, 384, grad=True), t.indices(14, n, 384, 384))

@@ -424,3 +424,18 @@ def test_a_shared_sum_whose_users_meet_in_one_kernel_is_not_stored(device, execu
 
     args = [torch.randn(n, device=device, requires_grad=True) for n in ((512, 256), (512, 256), 256, (512, 128))]
     assert len(nvprims.explain(gates, *args, executor=executor).kernels) == 3
+
+
+@pytest.mark.parametrize("rows", [8, 21])
+def test_a_few_long_rows_share_their_columns_operands(run, rows):
+    x, a, b, c = (torch.randn(2, n, 16392) for n in (rows, 1, 1, 1))
+    (kernel,) = run(lambda x, a, b, c: (x - a) * b + c, x, a, b, c).kernels
+    assert kernel.schedule.height == 1 < kernel.schedule.unroll
+
+
+def test_outer_products_of_one_factor_share_a_kernel(run):
+    def fn(x, a, b):
+        factor = F.softplus(x)[:, None]
+        return factor * a, factor + b
+
+    assert len(run(fn, torch.randn(5000), torch.randn(16), torch.randn(16)).kernels) == 1
