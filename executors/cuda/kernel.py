@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import torch
 
+from executors.cuda.combining import SLOT, SharedMemory, combine_across, combine_columns, combine_rows
 from executors.cuda.packs import find_packs, read_pack, write_elements
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Scope, Writer, spread, vector_type, without
@@ -31,10 +32,6 @@ from executors.scheduling.schedule import Schedule
 from prims.graph import INPUT, Node
 from prims.layout import span
 
-_SLOT = 24  # bytes of scratch for one accumulator: `SLOT` in reductions.cuh
-_PACK_SCRATCH = 32768  # bytes, which hold the largest accumulator of the largest block
-_WORDS = {"ArgMax": 4, "ArgMin": 4, "Welford": 3, "SumExp": 2}  # the most values of its dtype that one takes up
-
 
 @dataclass(frozen=True)
 class Template:
@@ -45,10 +42,6 @@ class Template:
     custom: dict
     blocks: int
     shared_bytes: int
-
-
-def _accumulator_bytes(total: Term) -> int:
-    return _WORDS.get(total.detail.type, 1) * max(total.dtype.itemsize, 4)
 
 
 class _Kernel:
@@ -70,7 +63,7 @@ class _Kernel:
         self.writer = Writer(self.parameters, {store.buffer for store in body.stores}, problem.exceeded, alignment)
         self.totals = [term for term in self.terms if term.op == "reduce"]
         self.columns = [total for total in self.totals if total.detail.form == "column"]
-        self.shared_bytes = 0
+        self.shared = SharedMemory()
         self.rows_at_once = schedule.height * schedule.unroll
         self.loops = bool(self.columns) or schedule.row_blocks * self.rows_at_once < problem.rows
         self.row_ok = "" if self.rows_at_once == 1 else "row_ok" if self.spaces.rows else "ty == 0"
@@ -103,11 +96,6 @@ class _Kernel:
         position = Axis("v", problem.width).index
         return [whole, Segment(inner, 1, steps, f"j * {s.lanes} + tx", count, True, position, remap=remap)]
 
-    def allocate(self, size: int) -> str:
-        """C++ for the address of so many bytes of shared memory."""
-        start, self.shared_bytes = self.shared_bytes, self.shared_bytes + -(-size // 16) * 16
-        return f"shared + {start}"
-
     def write(self) -> Template:
         problem, s, line = self.problem, self.schedule, self.writer.line
         fast, slow = ("ty", "tx") if self.spaces.across else ("tx", "ty")
@@ -138,7 +126,7 @@ class _Kernel:
         if self.columns:
             self._finish_columns(scope)
         blocks = problem.batch * s.row_blocks * s.parts
-        return Template("\n".join(self.writer.lines), self.parameters, self.writer.custom, blocks, self.shared_bytes)
+        return Template("\n".join(self.writer.lines), self.parameters, self.writer.custom, blocks, self.shared.size)
 
     def _phases(self) -> list[Work]:
         inner = self.spaces.inner
@@ -232,7 +220,7 @@ class _Kernel:
             if self._is_shared(segment, term, scope) and term.dtype.itemsize <= room:
                 room -= term.dtype.itemsize
                 size = s.depth * s.steps * s.threads * segment.vector * term.dtype.itemsize
-                self.writer.line(f"{type}* const {name} = ({type}*)({self.allocate(size)}) + threadIdx.x;")
+                self.writer.line(f"{type}* const {name} = ({type}*)({self.shared.allocate(size)}) + threadIdx.x;")
                 places[term] = f"{name}[({slot}j) * {s.threads}]"
                 segment.held[term] = f"nv::read_shared({places[term]})"
             elif s.hold != "shared" or segment is not self.segments[0]:
@@ -395,7 +383,7 @@ class _Kernel:
                 row.names[total] = writer.fresh("r")
                 writer.line(f"{accumulator_type(total)} {row.names[total]};")
             for total in (total for total in work.accumulators if total.detail.form == "scan"):
-                scratch = self.allocate(s.threads // 32 * _SLOT * (s.lanes > 32))
+                scratch = self.shared.allocate(s.threads // 32 * SLOT * (s.lanes > 32))
                 row.names[total] = writer.fresh("scan")
                 writer.line(f"nv::Scan<{accumulator_type(total)}, {s.lanes}> {row.names[total]}{{{scratch}}};")
             for k, segment in enumerate(self.segments):
@@ -403,8 +391,8 @@ class _Kernel:
                 streams = s.hold == "stream" and k == 0
                 with self._chunks(segment, work, row, number % 2 == 1) if streams else nullcontext(row) as scope:
                     segment.run(work, scope, self.row_ok, self.body.segment_lanes)
-            if totals:
-                self._combine(totals, row)
+            for line in self._combine(totals, row) if totals else ():
+                writer.line(line)
             if s.cluster > 1 and number == last_combine:
                 writer.line("nv::cluster_arrive();")
         if self.row_stores:
@@ -438,44 +426,20 @@ class _Kernel:
             self._fetch(segment, self._declare(segment, [t for t in self.fetched[0] if t in needed], scope), scope)
             yield scope
 
-    def _combine(self, totals: list[Term], row: Scope) -> None:
-        names = [row.names[total] for total in totals]
-        s, line, listed = self.schedule, self.writer.line, ", ".join(names)
-        if s.pack > 1:  # nothing else is in shared memory
-            for type in dict.fromkeys(map(accumulator_type, totals)):
-                alike = [total for total in totals if accumulator_type(total) == type]
-                size = s.threads * _accumulator_bytes(alike[0]) if s.lanes > 1 else 0
-                count = min(_PACK_SCRATCH // max(size, 1), len(alike))
-                self.shared_bytes = max(self.shared_bytes, size * count)
-                for k in range(0, len(alike), count):
-                    listed = ", ".join(row.names[total] for total in alike[k : k + count])
-                    line(f"nv::combine_packs<{s.lanes}, {s.height}>(shared, {listed});")
-            return
+    def _combine(self, totals: list[Term], row: Scope) -> Iterator[str]:
+        names = {total: row.names[total] for total in totals}
         if self.spaces.across:
-            scratch = self.allocate(s.threads * _SLOT)
-            for name in names:
-                line(f"nv::combine_strided<{s.lanes}, {s.height}>({scratch}, {name});")
-            return
-        size = len(names) * s.threads // 32 * _SLOT if s.lanes > 32 else 0
-        # In a loop, two halves take turns, so that a warp which runs ahead overwrites nothing still being read.
-        scratch = f"{self.allocate(2 * size)} + turn % 2 * {size}" if self.loops else self.allocate(size)
-        line(f"nv::combine_row<{s.lanes}, {s.threads}>({scratch}, {listed});")
-        if s.cluster > 1:
-            line(f"nv::combine_cluster<{s.cluster}>({self.allocate(len(names) * _SLOT)}, {listed});")
+            return combine_across(names, self.schedule, self.shared)
+        return combine_rows(list(names.values()), self.schedule, self.shared, self.loops)
 
     def _finish_columns(self, scope: Scope) -> None:
         s, segment = self.schedule, self.segments[0]
-        if s.height > 1:  # the rows are done, so their shared memory is free
+        if s.height > 1:
             self.writer.line("nv::sync_block();")
-            largest = max(_accumulator_bytes(total) for total in self.columns)
-            self.shared_bytes = max(self.shared_bytes, s.threads * s.vector * largest)
+            names = {total: scope.names[total] for total in self.columns}
             with self.writer.loop("j", s.steps):
-                for name in (f"{scope.names[total]}[j]" for total in self.columns):
-                    if self.spaces.across:
-                        combine = f"nv::combine_row<{s.height}, {s.threads}>(shared, {name}[0])"
-                        self.writer.line(f"{combine}{', nv::sync_block()' * (s.height > 32)};")
-                    else:
-                        self.writer.line(f"nv::combine_columns<{s.height}, {s.lanes}>(shared, {name});")
+                for line in combine_columns(names, s, self.shared, self.spaces.across):
+                    self.writer.line(line)
         segment.held, segment.kept = {}, {total: f"{scope.names[total]}[j][i]" for total in self.columns}
         segment.run(Work([store for store in self.body.stores if store.form == "column"]), scope, "ty == 0")
 

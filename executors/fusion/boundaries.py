@@ -57,6 +57,12 @@ def _spreads(broadcast: Node) -> bool:
     return 0 in strides and not (copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
 
 
+def _takes_windows(gather: Node) -> bool:
+    """Whether it reads its source over and over, along a dim of its own."""
+    source = gather.args[0]
+    return len(gather.shape) > len(source.shape) and gather.numel >= max(1.5 * source.numel, 2**16)
+
+
 def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wanted: Collection[Node] = ()) -> Boundaries:
     """A first plan has shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
     graph, external = prepared.graph, prepared.external
@@ -72,7 +78,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
             stored.add(node)
         if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node):
             spread.add(_narrowest(node.root))
-        if node.prim is prims.gather and node.numel >= max(1.5 * node.args[0].numel, 2**16):
+        if node.prim is prims.gather and _takes_windows(node):
             spread.add(_narrowest(node.args[0].root))
         if node.prim.kind is not Kind.VIEW:
             for operand in node.operands:
