@@ -7,7 +7,7 @@ from executors.lowering.terms import Term
 from executors.scheduling.schedule import Schedule
 
 SLOT = 24  # bytes of scratch for one accumulator, as in reductions.cuh
-_PACK_SCRATCH = 32768  # bytes, which hold the largest accumulator of the largest block
+_PACK_SCRATCH = 32768  # bytes, which hold the largest accumulator for each of 1024 threads
 _WORDS = {"ArgMax": 4, "ArgMin": 4, "Welford": 3, "SumExp": 2}  # the most values of its dtype that one takes up
 
 

@@ -239,17 +239,22 @@ class Segment:
         if not total.detail.merging:
             return [f"{prefix}.{call};" for call in _calls(total, inputs, "add_all")]
         if total.detail.type.startswith("Arg"):
-            inputs = [inputs[0], f"(Index){inputs[1]}"]
-        return [f"{prefix}.merge({{{', '.join(f'{name}[{i}]' for name in inputs)}}});" for i in range(self.vector)]
+            inputs = ["(Index)" * (k % 2) + name for k, name in enumerate(inputs)]
+        elements = ([f"{name}[{i}]" for name in inputs] for i in range(self.vector))
+        return [f"{prefix}.merge({{{fields}}});" for element in elements for fields in _grouped(total, element)]
 
 
 def _adds_floats(store: Store) -> bool:
     return store.combine == "sum" and store.buffer.dtype is torch.float32
 
 
-def _calls(total: Term, inputs: list[str], method: str) -> list[str]:
+def _grouped(total: Term, inputs: list[str]) -> list[str]:
     arity = total.detail.arity
-    return [f"{method}({', '.join(inputs[k : k + arity])})" for k in range(0, len(inputs), arity)]
+    return [", ".join(inputs[k : k + arity]) for k in range(0, len(inputs), arity)]
+
+
+def _calls(total: Term, inputs: list[str], method: str) -> list[str]:
+    return [f"{method}({arguments})" for arguments in _grouped(total, inputs)]
 
 
 def accumulator_type(total: Term) -> str:

@@ -48,13 +48,15 @@ def _narrowest(node: Node) -> Node:
     return node
 
 
-def _spreads(broadcast: Node) -> bool:
-    """Whether its operand would be computed many times over. Along a few whole vectors, that is once for each."""
-    copies = broadcast.numel // max(broadcast.root.numel, 1)
-    if broadcast.numel < 2**16 or copies < 4:
+def _spreads(broadcast: Node, along_memory: bool) -> bool:
+    """Whether its operand would be computed many times over. `along_memory` says that its users run along its last dim.
+
+    If only that dim repeats it, and is up to four vectors of 8, once for each vector costs less than storing it.
+    """
+    copies, strides = broadcast.numel // max(broadcast.root.numel, 1), broadcast.spec.strides
+    if broadcast.numel < 2**16 or copies < 4 or 0 not in strides:
         return False
-    strides = broadcast.spec.strides
-    return 0 in strides and not (copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
+    return not (along_memory and copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
 
 
 def _takes_windows(gather: Node) -> bool:
@@ -71,12 +73,14 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
     stored = required | prepared.forced | set(wanted) | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
     spread: set[Node] = set()  # broadcast or gathered to a multiple of their size
+    elementwise = (node for node in graph.nodes if node.prim.kind is Kind.ELEMENTWISE)
+    crossed = {operand for node in elementwise if node.spec.strides[-1:] != (1,) for operand in node.operands}
     for node in graph.nodes:
         if node.prim in (prims.scatter, prims.scan) or (
             node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled
         ):
             stored.add(node)
-        if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node):
+        if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node, node not in crossed):
             spread.add(_narrowest(node.root))
         if node.prim is prims.gather and _takes_windows(node):
             spread.add(_narrowest(node.args[0].root))

@@ -439,3 +439,18 @@ def test_outer_products_of_one_factor_share_a_kernel(run):
         return factor * a, factor + b
 
     assert len(run(fn, torch.randn(5000), torch.randn(16), torch.randn(16)).kernels) == 1
+
+
+def test_a_factor_is_stored_where_its_short_broadcast_lies_across_memory(run):
+    report = run(lambda x, y: y.movedim(0, -1) * x.sin()[..., None], torch.randn(256, 16), torch.randn(32, 256, 16))
+    assert len(report.kernels) == 2
+
+
+@pytest.mark.parametrize("rows", [8, 16, 32, 64])
+@pytest.mark.parametrize("reduction", [torch.sum, torch.argmax, torch.var])
+def test_partial_results_merge_where_their_count_is_that_of_a_cats_rows(run, reduction, rows):
+    def fn(x, a, b):
+        total = reduction(x, 0)
+        return torch.cat([total + a, total * b])
+
+    run(fn, torch.randint(-3, 4, (2048, 256)).float(), torch.randn(rows, 256), torch.randn(rows, 256))
