@@ -39,3 +39,12 @@ def test_backward_is_right_without_atomics(size, layout, device, executor):
     torch.testing.assert_close(*gradients(resize, x, executor), rtol=1e-5, atol=1e-4, check_stride=True)
     kernels = nvprims.explain(resize, x, executor=executor).backward.kernels
     assert kernels and not any("nv::atomic_" in kernel.source for kernel in kernels)
+
+
+def test_a_scale_that_does_not_fit_the_sizes_makes_no_more_work(device, executor):
+    def backward(grad):
+        return torch.ops.aten.upsample_linear1d_backward(grad, [8], [4, 4, 4], False, 1e7)
+
+    grad = torch.randn(4, 4, 8, device=device)
+    torch.testing.assert_close(nvprims.jit(backward, executor=executor)(grad), backward(grad))
+    assert sum(kernel.bytes_moved for kernel in nvprims.explain(backward, grad, executor=executor).kernels) < 10_000

@@ -212,13 +212,14 @@ def _antialiased(taps: Callable, rank: int, a: Value, size: Sequence[int], align
 
 
 def _reach(axis: _Axis, radius: int) -> range | None:
-    """Which positions of the result may read source `j`, counted from `j * target // length`. None if any may."""
+    """Which positions of the result may read source `j`, counted from `j * target // length`. None if too many."""
     shift = 0 if axis.align_corners else (axis.scale - 1) / 2
     if not axis.scale or (axis.target - 1) * axis.scale + shift > axis.length:
         return None
     centres = [(j - shift) / axis.scale - j * axis.target / axis.length for j in (0, axis.length - 1)]
-    half = (radius + axis.length * 2**-20) / axis.scale  # with room for the rounding of float32 positions
-    return range(math.ceil(min(centres) - half), math.floor(max(centres) + half) + 1 + bool(axis.target % axis.length))
+    half = (radius + axis.length * 2**-22) / axis.scale  # with room for the rounding of float32 positions
+    start, stop = math.ceil(min(centres) - half), math.floor(max(centres) + half) + 1 + bool(axis.target % axis.length)
+    return range(start, stop) if (stop - start) * axis.length <= 8 * radius * max(axis.target, axis.length) else None
 
 
 def _collected(grad: Value, axis: _Axis, reach: range, sources: Value, weights: Value) -> Value:
