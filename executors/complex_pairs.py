@@ -17,20 +17,22 @@ _ARITHMETIC = (prims.mul, prims.add, prims.sub, prims.neg, prims.clone, *CASTS)
 _DTYPES = (torch.complex64, torch.complex128)
 
 
-def _viewed(call: Node, op: Any) -> Node | None:
+def _operand_of(call: Node, op: Any) -> Node | None:
     """The operand, if this is a call of that view."""
     return call.operands[0] if call.prim is prims.reinterpret and call.args[0] is op else None
 
 
+def _has_pairs(a: Node) -> bool:
+    """Whether its root has a real view, which may be copied to align it. A solver's may be lazily conjugated."""
+    root = a.root
+    plain = root.prim is not PICK or root.args[0].prim in (prims.reinterpret, prims.fft)
+    return a.dtype in _DTYPES and plain and is_nested(root.shape, root.spec.strides) and not a.exceeds_root
+
+
 def _can_split(node: Node) -> bool:
-    """The real view of an operand's root may be copied, to align it. So that must not overlap or be exceeded."""
     if node.prim not in _ARITHMETIC or node.dtype not in _DTYPES or not node.numel:
         return False
-    return all(a.spec.device == node.spec.device for a in node.operands) and all(
-        a.dtype in _DTYPES and is_nested(a.root.shape, a.root.spec.strides) and not a.exceeds_root
-        for a in node.operands
-        if a.dtype.is_complex
-    )
+    return all(a.spec.device == node.spec.device and (not a.dtype.is_complex or _has_pairs(a)) for a in node.operands)
 
 
 def _in_pairs(graph: Graph) -> set[Node]:
@@ -42,7 +44,7 @@ def _in_pairs(graph: Graph) -> set[Node]:
             continue
         if node not in needed and _can_split(node):
             result.add(node)
-        elif (source := _viewed(node, aten.view_as_real.default)) is None or source.spec.offset or not source.numel:
+        elif (source := _operand_of(node, aten.view_as_real.default)) is None or source.spec.offset or not source.numel:
             needed.update(operand.root for operand in node.operands)
     return result
 
@@ -51,18 +53,18 @@ class _Pairs:
     def __init__(self, graph: Graph) -> None:
         self.wanted = _in_pairs(graph)
         self.computed: dict[Node, Node] = {}  # for each complex root, the real tensor that has its memory layout
-        self.viewed: dict[Node, Node] = {}
+        self.borrowed: dict[Node, Node] = {}  # likewise, for those that PyTorch holds
         self.origin: Origin | None = None
 
     def make(self, prim: Any, *args: Any) -> Node:
         return Node(prim, args, origin=self.origin)
 
     def pairs(self, root: Node) -> Node:
-        if root not in self.computed and root not in self.viewed:
-            given = _viewed(root.args[0], aten.view_as_complex.default) if root.prim is PICK else None
+        if root not in self.computed and root not in self.borrowed:
+            given = _operand_of(root.args[0], aten.view_as_complex.default) if root.prim is PICK else None
             view = (aten.view_as_real.default, (root,), ())
-            self.viewed[root] = given or self.make(PICK, self.make(prims.reinterpret, *view), 0)
-        return self.computed.get(root) or self.viewed[root]
+            self.borrowed[root] = given or self.make(PICK, self.make(prims.reinterpret, *view), 0)
+        return self.computed.get(root) or self.borrowed[root]
 
     def parts(self, a: Any) -> list[Any]:
         if not isinstance(a, Node):
@@ -94,7 +96,7 @@ class _Pairs:
             halves = (self.make(prims.broadcast_in_dim, part, shape, dims) for part in self.compute(node))
             strides = (*(2 * stride for stride in node.spec.strides), 1)
             self.computed[node] = self.make(prims.clone, self.make(prims.cat, tuple(halves), rank), strides)
-        source = _viewed(node.args[0], aten.view_as_real.default) if node.prim is PICK else None
+        source = _operand_of(node.args[0], aten.view_as_real.default) if node.prim is PICK else None
         if source is None or (pairs := self.computed.get(source.root)) is None:
             return node
         if pairs.spec == node.spec:

@@ -8,6 +8,7 @@ import itertools
 import threading
 import traceback
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -199,6 +200,7 @@ def _record(
         _ = [proxy.grad_fn for proxy in returned_proxies]
     outputs: list[Proxy] = []
     results = [_classify(proxy, recorder, outputs) for proxy in returned_proxies]
+    _check_opaque_views(outputs)
     assigned = _updated_with_gradient(recorder, outputs)
     forward = recorder.graph([proxy.value for proxy in outputs])
     for i, k in assigned:
@@ -273,6 +275,15 @@ def _classify(proxy: Proxy, recorder: Recorder, outputs: list[Proxy]) -> tuple[s
             return "view", View(i, value.spec._replace(offset=offset), proxy.requires_grad, proxy.grad_fn is not None)
     outputs.append(proxy)
     return "output", len(outputs) - 1
+
+
+def _check_opaque_views(outputs: list[Proxy]) -> None:
+    """If the caller wrote to a view that strides do not describe, autograd would not learn what else had changed."""
+    storages = {proxy.value.storage for proxy in outputs}
+    users = Counter(storage.owner or storage for storage in storages)
+    for storage in (proxy.value.storage for proxy in outputs if proxy.requires_grad):
+        if (storage.owner and storage.owner.inputs) or users[storage.owner or storage] > 1:
+            raise Untraceable("a result needs a gradient, and is an argument or another result viewed as another dtype")
 
 
 def _is_plain_view(proxy: Proxy, of: Input) -> bool:

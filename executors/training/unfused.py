@@ -48,6 +48,7 @@ class Unfused:
                     return self._with_gradient, self._run_again(call, inputs, cotangents)
                 saved = self._with_history(saved, inputs)
             dense = [c if c is None or c.layout is torch.strided else c.to_dense() for c in cotangents]
+            dense = [c if c is None else c.resolve_conj() for c in dense]  # the graph may view it as reals
             graph, remain = specialise(self._backward, [c if c is None else (0,) * c.ndim for c in dense])
             gradients = evaluate(graph, [*saved, *(c for c in dense if c is not None)])
         return [i for i, kept in zip(self._with_gradient, remain) if kept], gradients

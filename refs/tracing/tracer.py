@@ -26,7 +26,7 @@ def is_dense_memory(tensor: torch.Tensor) -> bool:
 class Storage:
     """`content` has the elements as they are now. Its first element lies at offset `start`."""
 
-    __slots__ = ("content", "start", "inputs", "size", "writes", "frozen", "viewed")
+    __slots__ = ("content", "start", "inputs", "size", "writes", "frozen", "owner")
 
     def __init__(self, content: Node, size: int = 0) -> None:
         self.content, self.start = content, content.spec.offset
@@ -34,7 +34,7 @@ class Storage:
         self.size = size  # in bytes, if it belongs to the caller
         self.writes: dict[Spec, None] = {}  # the views that were written, if it belongs to the caller
         self.frozen = False  # whether a call that we cannot see into has made a view of it
-        self.viewed: Storage | None = None  # the storage whose memory this one is, by such a call
+        self.owner: Storage | None = None  # the storage whose memory this one is, by such a call
 
 
 class Traced(Value):
@@ -130,7 +130,7 @@ class Tracer(Context):
     def alias(self, source: Any, view: Any) -> None:
         """Notes that these share memory in a way that strides do not describe."""
         self.freeze(source, view)
-        view.storage.viewed = source.storage.viewed or source.storage
+        view.storage.owner = source.storage.owner or source.storage
 
     def freeze(self, *values: Any) -> None:
         """Refuses every write to these values, before or after."""
@@ -177,7 +177,7 @@ class Tracer(Context):
             storage = value.storage
             if storage.inputs:
                 return self._in_input(storage, value.spec)
-            base = storage.viewed or storage
+            base = storage.owner or storage
             if owners.setdefault(base.content, base) is base:
                 return self.node(value)
             if base is not storage:

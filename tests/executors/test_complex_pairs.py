@@ -26,6 +26,7 @@ OTHERS = {
     "returned": lambda x, z: (w := z * x[..., :8], view_as_real(w * w)),
     "part_of_it": lambda x, z: view_as_real((z * x[..., :8])[1:]),
     "after_fft": lambda x, z: view_as_real(torch.fft.rfft(x)[..., 1:] * z),
+    "after_a_solver": lambda x, z: view_as_real(torch.linalg.solve(z[:2, :2], z[2:4, :2], left=False) * x[0, :2, :2]),
     "expanded": lambda x, z: view_as_real(z[:1].expand(6, 8) * z),
 }
 
@@ -94,3 +95,28 @@ def test_a_view_as_another_dtype_shares_no_memory_with_an_equal_result(order, de
     fn = nvprims.jit(lambda x: ((x * 2).view(torch.int32), x * 2)[::order], executor=executor)
     first, second = fn(torch.ones(4, device=device))
     assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:.*viewed as another dtype")
+@pytest.mark.parametrize("of_argument", [False, True])
+def test_autograd_sees_a_write_to_a_returned_view(of_argument, device, executor):
+    def fn(a):
+        return (a, view_as_complex(a)) if of_argument else (view_as_real(w := view_as_complex(a) * 2), w)
+
+    def gradient(fn):
+        x = torch.ones(3, 2, device=device, requires_grad=True)
+        pairs, numbers = fn(x * 1)
+        numbers.mul_(10)
+        return torch.autograd.grad(pairs.sum(), x)
+
+    torch.testing.assert_close(gradient(nvprims.jit(fn, executor=executor)), gradient(fn))
+
+
+def test_a_cotangent_may_be_lazily_conjugated(device, executor):
+    def fn(x, z):
+        return view_as_complex(x.view(4, 6, 8, 2)) * z
+
+    x, z = arguments(device)
+    cotangent = torch.randn(4, 6, 8, dtype=z.dtype, device=device).conj()
+    results = [f(x, z.detach()) for f in (nvprims.jit(fn, executor=executor), fn)]
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, cotangent) for y in results))
