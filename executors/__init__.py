@@ -1,4 +1,4 @@
 """Runs a prims graph: prim by prim, as generated CUDA kernels, or as those kernels on an emulator."""
 
-from executors.fx import execute as execute
-from executors.fx import make_traced as make_traced
+from executors.forwarding import execute as execute
+from executors.forwarding import make_traced as make_traced

@@ -2,22 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
+
+from executors.options import Options as Options  # released pickles name it here
 
 
 class Unsupported(ValueError):
     """A strict run would have to leave some computing to PyTorch."""
-
-
-@dataclass(frozen=True)
-class Options:
-    executor: str = "nvprims"
-    strict: bool = False
-    numerics: Literal["default", "eager"] = "default"
-    autotune: int | None = None  # how many schedules to try for each kernel: None for no tuning, 0 for all
-    eager_masks: bool = False  # whether dropout draws as eager does even under the default numerics
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""The private parts of torch that the executors need."""
+"""The private parts of torch that this package needs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -25,3 +26,15 @@ def outside_modes() -> Iterator[None]:
     """Inside, torch calls are real, though a function is being traced or deferred."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
+
+
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+def allocator(device_type: str) -> Allocator:
+    """`torch.empty_strided` on the current device, without the dispatcher. It takes tuples only."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")
+
+
+def raw_stream_getter(index: int) -> Callable[[], int]:
+    return partial(torch._C._cuda_getCurrentRawStream, index)

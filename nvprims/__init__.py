@@ -1,12 +1,13 @@
 """Runs PyTorch code as fused, generated CUDA kernels."""
 
 from executors.program import Unsupported as Unsupported
-from executors.report import Report as Report
-from nvprims.compat import NvfuserPrimsMode as NvfuserPrimsMode
-from nvprims.jitted import explain as explain
-from nvprims.jitted import jit as jit
-from nvprims.mode import TorchRefsNvfuserCapabilityMode as TorchRefsNvfuserCapabilityMode
-from nvprims.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode
-from nvprims.ops import *  # noqa: F403
-from nvprims.user_cuda import elementwise as elementwise
-from nvprims.verifying import verify as verify
+from nvprims.deferred.mode import TorchRefsNvfuserCapabilityMode as TorchRefsNvfuserCapabilityMode
+from nvprims.deferred.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode
+from nvprims.function.api import explain as explain
+from nvprims.function.api import jit as jit
+from nvprims.primtorch import ops as ops
+from nvprims.primtorch.modes import NvfuserPrimsMode as NvfuserPrimsMode
+from nvprims.primtorch.ops import *  # noqa: F403
+from nvprims.reporting.report import Report as Report
+from nvprims.tools.user_cuda import elementwise as elementwise
+from nvprims.tools.verification import verify as verify

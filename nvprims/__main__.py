@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 from executors.runtime.disk_cache import cache_info, clear_cache
-from nvprims.demo import run_demo
+from nvprims.tools.demo import run_demo
 
 
 def _version(distribution: str) -> str:

@@ -1,8 +1,15 @@
-"""The private parts of torch that the backend needs."""
+"""The private parts of torch that this package needs."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.utils.dlpack
+from torch.utils import _python_dispatch
+
+from executors.torch_hooks import address_of as address_of
+from prims.prim import Spec
 
 
 def is_higher_order(target: Any) -> bool:
@@ -12,3 +19,206 @@ def is_higher_order(target: Any) -> bool:
 def attention_kernels() -> list[Any]:
     """Those that `scaled_dot_product_attention` may choose from now."""
     return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
+any_autocast = torch._C._is_any_autocast_enabled
+any_function_mode = torch._C._is_torch_function_mode_enabled
+bump_versions = torch._C._increment_version
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+deterministic = torch._C._get_deterministic_algorithms
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
+without_autocast = torch._C._DisableAutocast
+forward_ad = torch.autograd.forward_ad  # its `_current_level` is negative unless dual tensors may exist
+
+
+def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tests in C++ that its arguments are distinct and like these, which it does not hold.
+
+    It compares type, shape, strides, dtype, device, `requires_grad` and dispatch keys. The thread's own keys count
+    too, so it fails under a dispatch mode, a `torch.func` transform or `torch.jit.trace`.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def hidden_from_dynamo(function: Any) -> Any:
+    """Keeps `torch.compile` out of a function and all that it calls, at no cost per call and without importing it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    every = torch.nn.modules.module
+    own = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a batched or a known-zero tensor, which look ordinary."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def function_modes() -> list[Any]:
+    """The active torch function modes, with a device in place of the one that `torch.device(...)` enters."""
+    modes = torch.overrides._get_current_function_mode_stack() if any_function_mode() else []
+    return [mode.device if type(mode).__name__ == "DeviceContext" else mode for mode in modes]
+
+
+def interception() -> str | None:
+    """What else wants to see each torch call on this thread, if anything does."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "a torch.func transform or forward-mode differentiation"
+    if torch._C._get_tracing_state() is not None or torch.compiler.is_exporting():
+        return "export"
+    if torch._C._len_torch_dispatch_stack() or not all(type(mode) is torch.device for mode in function_modes()):
+        return "a torch function or dispatch mode"
+    return None
+
+
+def only_shapes_wanted() -> bool:
+    """Whether a fake mode is active, as when Dynamo runs the parts that it has cut a graph into for DDP."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def saving_is_hooked() -> bool:
+    """Whether checkpointing or the like decides what happens to tensors saved for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    stack = []
+    while (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def gradients(
+    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], create_graph: bool = False
+) -> tuple:
+    """As `torch.autograd.grad`, but on this thread, firing no tensor's hooks, and without importing SymPy."""
+    with torch._C.DisableTorchFunction():
+        hooks = [(tensor._backward_hooks, dict(tensor._backward_hooks)) for tensor in inputs if tensor._backward_hooks]
+    for live, _ in hooks:
+        live.clear()
+    try:
+        with torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False):
+            return torch.autograd.graph._engine_run_backward(
+                tuple(outputs),
+                tuple(cotangents),
+                create_graph,
+                create_graph,
+                tuple(inputs),
+                True,
+                accumulate_grad=False,
+            )
+    finally:
+        for live, kept in hooks:
+            live.update(kept)
+
+
+def raw_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+_C: Any = torch._C
+_MODE_KEYS = _C._TorchDispatchModeKey
+
+storage_of = _C.TensorBase.untyped_storage  # torch's own, whatever is patched onto Tensor
+alias_of = _C.TensorBase.detach
+is_zero_tensor = _C.TensorBase._is_zerotensor
+bump_versions = _C._increment_version
+count_modes = _C._len_torch_dispatch_stack
+mode_at = _C._get_dispatch_stack_at
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = _C._pop_torch_dispatch_stack
+below_autograd = _C._AutoDispatchBelowAutograd
+backward_task = _C._current_graph_task_id  # -1 outside backward
+current_stream: Any = getattr(_C, "_cuda_getCurrentStream", None)  # (stream id, device index, device type)
+_current_device: Any = getattr(_C, "_cuda_getDevice", None)
+
+# The Python dispatch key and all before it: autograd, autocast, functorch and the like.
+_ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
+
+# Ways to a tensor's memory that no dispatch mode sees, as (owner, names).
+TENSOR_READERS = (
+    torch.Tensor,
+    "tolist numpy data_ptr const_data_ptr untyped_storage apply_ __repr__ __dlpack__ "
+    "__float__ __int__ __index__ __bool__ __complex__",  # `torch.tensor([a, b])` calls these with modes turned off
+)
+SYNCHRONISERS = [
+    (torch.Tensor, "map_ map2_ tensor_split"),
+    (torch, "tensor_split ctc_loss to_dlpack"),
+    (torch.utils.dlpack, "to_dlpack"),
+    (torch.UntypedStorage, "resize_ data_ptr"),
+    (_python_dispatch, "_pop_mode"),
+    (_C, "_set_default_dtype _cuda_synchronize _cuda_setStream _accelerator_synchronizeDevice _accelerator_setStream"),
+    (torch.cuda.Stream, "synchronize query wait_event wait_stream record_event"),
+    (torch.cuda.Event, "record wait"),
+]
+# These call operators and then use the results' memory directly, as a graph does with the generator's offset.
+UNDEFERRABLE = [
+    (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
+    (_C, "_broadcast _broadcast_coalesced _broadcast_out _cuda_jiterator_compile_and_launch_kernel"),
+    (_C, "_nccl_all_gather _nccl_all_reduce _nccl_broadcast _nccl_reduce _nccl_reduce_scatter"),
+    (torch.linalg, "matrix_rank"),  # under any dispatch mode it leaves `out` unwritten
+]
+without_modes = _C._DisableTorchDispatch
+
+
+# Half of a model's calls are these views, and a method parses its arguments in a third of the time.
+_METHODS = {
+    f"aten.{name}": getattr(_C.TensorBase, name.partition(".")[0])
+    for name in ("detach.default", "view.default", "t.default", "transpose.int", "unsqueeze.default", "permute.default")
+}
+_METHODS |= {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm")}
+
+
+def quickest_call(op: Any) -> Callable[..., Any]:
+    return _METHODS.get(str(op), op._op)
+
+
+def is_tracing_graph() -> bool:
+    """Whether `make_fx` is recording."""
+    return _C._get_dispatch_mode(_MODE_KEYS.PROXY) is not None
+
+
+def is_functionalising() -> bool:
+    return _C._get_dispatch_mode(_MODE_KEYS.FUNCTIONAL) is not None
+
+
+def has_no_data() -> bool:
+    """Whether tensors are fake or functional ones for now."""
+    return _C._get_dispatch_mode(_MODE_KEYS.FAKE) is not None or is_functionalising()
+
+
+def unobserved(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function out of sight of autograd, autocast and all modes."""
+    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_MODES):
+        return function(*args)
+
+
+def allocator(spec: Spec) -> Callable[[], torch.Tensor]:
+    """The quickest way to make empty tensors of this spec."""
+    shape, dtype, device, strides, _ = spec
+
+    def anywhere() -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    if device.type == "cpu":
+        return lambda: _C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)
+    if device.type != "cuda":
+        return anywhere
+    quick, index = _C._dynamo.guards._empty_strided_cuda, device.index
+    return lambda: quick(shape, strides, dtype) if _current_device() == index else anywhere()

@@ -18,9 +18,9 @@ import torch
 import refs
 from refs.core.eager import EAGER
 from refs.core.registry import DIRECT, Ref
-from refs.core.torch_hooks import in_forward_mode
 from refs.core.value import NoRef, convert_leaves
 from refs.mode import TorchRefsMode
+from refs.torch_hooks import in_forward_mode
 
 
 def _needs_derivative(arguments: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 
 from refs.core.registry import implements
-from refs.core.torch_hooks import OpOverload, OpOverloadPacket, overload_of_custom_op
 from refs.core.value import Value, convert_leaves
 from refs.pointwise.copies import clone
+from refs.torch_hooks import OpOverload, OpOverloadPacket, overload_of_custom_op
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from refs.core.eager import EAGER
 from refs.core.registry import Ref, lookup
-from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits, is_composite
 from refs.core.value import NoRef
+from refs.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits, is_composite
 from refs.tracing.proxy import Proxy
 
 # These look after memory or answer for it, and have nothing to compute. Forward-mode differentiation calls several.

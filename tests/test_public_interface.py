@@ -30,7 +30,7 @@ def class_lines(name, kind):
 
 def interface():
     lines = {f"prims.{name}" for name in prims.__all__}
-    for name in nvprims.ops.__all__:
+    for name in nvprims.primtorch.ops.__all__:
         packet = getattr(torch.ops.nvprims, name)
         lines |= {f"nvprims.{name}", *(str(getattr(packet, overload)._schema) for overload in packet.overloads())}
     for module in MODULES:

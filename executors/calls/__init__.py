@@ -1,1 +1,1 @@
-"""Serves calls of a Python function: traces one, guards what the trace assumed, and caches the programs."""
+"""Keeps a name that released pickles refer to."""

@@ -5,7 +5,7 @@ In registers, every floating-point type narrower than float32 is a `float`.
 
 import torch
 
-from executors.rounding import QUICK_SHARED_DIV, SHARED_DIV
+from executors.passes.precision import QUICK_SHARED_DIV, SHARED_DIV
 from prims.elementwise import category
 from prims.graph import Node
 from prims.prim import Kind

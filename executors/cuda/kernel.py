@@ -21,11 +21,11 @@ from executors.cuda.packs import find_packs, read_pack, write_elements
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Scope, Writer, spread, vector_type, without
 from executors.cuda.segment import Segment, Work, accumulator_type
-from executors.fusion.prepare import FINISH
-from executors.fusion.spaces import extent
+from executors.fusion.domain import extent
 from executors.fusion.stage import assignments
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Term, reachable
+from executors.passes.legalize import FINISH
 from executors.scheduling.body import Body
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Schedule

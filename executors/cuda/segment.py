@@ -14,7 +14,7 @@ from executors.cuda.expressions import REGISTER
 from executors.cuda.packs import write_elements
 from executors.cuda.scope import Scope, spread, vector_type, without
 from executors.cuda.windows import read_windows
-from executors.fusion.spaces import extent
+from executors.fusion.domain import extent
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Store, Term, loaded_terms, reachable
 

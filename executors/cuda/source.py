@@ -11,9 +11,9 @@ import torch
 
 from executors.cuda.kernel import Template
 from executors.cuda.parameters import Parameter, SizeHistory
-from executors.runtime.target import Code
 from executors.scheduling.heuristics import ceil_power
 from executors.scheduling.schedule import Schedule
+from executors.target import Code
 from executors.torch_hooks import outside_modes
 
 # Each header that not every kernel needs, by a word in the kernels that do.

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from executors.fusion.boundaries import MAX_OPERATIONS, MAX_READS
-from executors.fusion.prepare import PARTIAL
-from executors.fusion.spaces import Refusal, divide, extent
+from executors.fusion.domain import Refusal, divide, extent
+from executors.fusion.materialize import MAX_OPERATIONS, MAX_READS
 from executors.fusion.stage import Access, Axes, Stage, analyse
 from executors.lowering.index import Axis, Index
+from executors.passes.legalize import PARTIAL
 from prims.graph import INPUT, Node, Update
 
 

@@ -9,10 +9,10 @@ from math import gcd, prod
 import torch
 
 import prims
-from executors.fusion.prepare import FINISH, PARTIAL
 from executors.lowering.index import ZERO, Axis, Index, Quotient, linear
 from executors.lowering.terms import Term, loaded_terms, reachable
 from executors.lowering.values import Lowering, Point, address
+from executors.passes.legalize import FINISH, PARTIAL
 from prims.graph import Node
 from prims.prim import Kind
 

@@ -13,7 +13,7 @@ import torch
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
 from executors.lowering.terms import Draw, Term, loaded_terms, reachable
-from executors.rounding import QUICK_SHARED_DIV, SHARED_DIV
+from executors.passes.precision import QUICK_SHARED_DIV, SHARED_DIV
 from prims import philox
 from prims.graph import Node
 from prims.layout import contiguous_strides

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from executors.runtime import builds, nvrtc, torch_hooks
-from executors.runtime.target import Built, Code, Properties, Target
+from executors import torch_hooks
+from executors.runtime import builds, nvrtc
+from executors.target import Built, Code, Properties, Target
 
 _PORTABLE_CLUSTER = 8
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from executors.runtime import builds
-from executors.runtime.target import BuildError
+from executors.target import BuildError
 
 _OPTIONS = (
     "--std=c++17",

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from executors.fusion.prepare import FINISH, Partial, accumulator_for, sibling_key
-from executors.fusion.spaces import extent
+from executors.fusion.domain import extent
 from executors.fusion.stage import Stage, Values, assignments
 from executors.lowering.index import ZERO, Axis, Index, linear
 from executors.lowering.terms import Store, Term
 from executors.lowering.values import Lowering, flat_position
-from executors.rounding import HALF
+from executors.passes.legalize import FINISH, Partial, accumulator_for, sibling_key
+from executors.passes.precision import HALF
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Schedule
 from prims.graph import Node

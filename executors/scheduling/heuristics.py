@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import log2
 
-from executors.fusion import spaces
-from executors.runtime.target import Properties
+from executors.fusion import domain
 from executors.scheduling.problem import MAX_WRITTEN_OUT, Problem
 from executors.scheduling.schedule import Schedule
+from executors.target import Properties
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
     vectors = problem.width // problem.vector
     narrow = _narrowness(problem)
     lanes, rows = _best_lanes(vectors, min(tuning.column_lanes * narrow, tuning.threads)), tuning.loop_rows * narrow
-    if problem.rows < spaces.MANY_ROWS:
+    if problem.rows < domain.MANY_ROWS:
         lanes, rows = tuning.threads, problem.rows
     unroll = floor_power(2 * tuning.flight_bytes // (max(problem.read_bytes, 2) * problem.vector))
     unroll = min(unroll, 4 if narrow == 1 else 8)
@@ -198,7 +198,7 @@ def _packed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule | 
 
 def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Neighbouring threads take neighbouring rows, as that is how memory runs."""
-    large = problem.rows * problem.width >= 16 * spaces.LARGE and "finish" not in problem.prims
+    large = problem.rows * problem.width >= 16 * domain.LARGE and "finish" not in problem.prims
     if problem.reductions and (large or problem.forms) and (packed := _packed(problem, device, tuning)):
         return packed
     height = min(32, ceil_power(problem.rows))

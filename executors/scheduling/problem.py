@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 import prims
-from executors.fusion.spaces import Spaces, divide, extent, unit_axis
+from executors.fusion.domain import Spaces, divide, extent, unit_axis
 from executors.fusion.stage import Access, Stage, assignments
 from executors.lowering.index import Axis, Index
 from prims.graph import Node, Origin, ancestors

@@ -13,7 +13,7 @@ from typing import Any
 
 from nvprims.deferred.calls import Probe
 from nvprims.deferred.queue import Queue
-from nvprims.deferred.torch_hooks import SYNCHRONISERS, TENSOR_READERS, UNDEFERRABLE, without_modes
+from nvprims.torch_hooks import SYNCHRONISERS, TENSOR_READERS, UNDEFERRABLE, without_modes
 from prims.prim import interpreter
 
 # How a thread hands a tensor to another. Queues, events, semaphores, barriers and futures all notify a condition.

@@ -10,15 +10,14 @@ from torch import Tensor
 
 import prims
 from executors.program import Fallback
+from nvprims.capture.arguments import PLAIN
 from nvprims.deferred.operators import Operator
-from nvprims.deferred.torch_hooks import allocator, is_zero_tensor
+from nvprims.torch_hooks import allocator, is_zero_tensor
 from prims.layout import is_nested
 from prims.prim import Kind, Prim, Spec
 from refs.core.registry import Ref
 from refs.core.value import NoRef, Untraceable, Value, convert_leaves
 from refs.tracing.tracer import Tracer
-
-_PLAIN = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 class Operand:
@@ -59,7 +58,7 @@ def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] 
     """Appends all that a trace depends on to `key`. With `floats`, their values go there and not into the key."""
     for a in args:
         kind = type(a)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             key.append(a)
         elif kind is Tensor or isinstance(a, Tensor):
             tensors.append(a)
@@ -79,17 +78,6 @@ def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] 
             key.append(repr(a))
         else:
             raise Untraceable(f"it takes a {kind.__name__}")
-
-
-def find_tensors(args: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    for a in args:
-        kind = type(a)
-        if kind is list or kind is tuple:
-            if a and type(a[0]) is not int:
-                find_tensors(a, tensors)
-        elif kind not in _PLAIN and isinstance(a, Tensor):
-            tensors.append(a)
-    return tensors
 
 
 def host_scalar(number: float) -> torch.Tensor:

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from executors.program import Fallback, Options, Unsupported
-from nvprims.deferred import torch_hooks as hooks
-from nvprims.deferred.cache import BoundedCache
-from nvprims.deferred.calls import Call, find_tensors, probe, sign
+from executors.cache import BoundedCache
+from executors.options import Options
+from executors.program import Fallback, Unsupported
+from nvprims import torch_hooks as hooks
+from nvprims.capture.arguments import find_tensors
+from nvprims.deferred.calls import Call, probe, sign
 from nvprims.deferred.operators import Operator, Role, describe_operator
 from nvprims.deferred.queue import Queue
-from nvprims.skipping import Skips
+from nvprims.primtorch.skipping import Skips
 from refs.core.registry import Ref, lookup
-from refs.core.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits
 from refs.core.value import Untraceable
+from refs.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits
 
 CALLS = BoundedCache(16384)
 _OPERATORS: dict[int, Operator] = {}  # by id, as an overload's hash is computed in Python

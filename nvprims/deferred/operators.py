@@ -6,9 +6,9 @@ from enum import Enum, auto
 import torch
 
 from executors.program import Fallback
-from nvprims.deferred.torch_hooks import quickest_call
+from nvprims.torch_hooks import quickest_call
 from prims.library import LIBRARY_PRIMS
-from refs.core.torch_hooks import OpOverload, is_composite
+from refs.torch_hooks import OpOverload, is_composite
 from refs.tracing.scaling import takes_float_inputs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nvprims.deferred.cache import BoundedCache
+from executors.cache import BoundedCache
 
 LONG_BLOCK = 256  # calls; a shorter block has little to lose
 BYTES_PER_CALL = 24 << 20  # that fusion must save. An H100 moves them in 8 µs, which is all that leaving can lose

@@ -14,12 +14,13 @@ from weakref import ref as weak
 import torch
 
 import prims
-from executors.program import Fallback, Options, Unsupported
-from nvprims.deferred import torch_hooks as hooks
-from nvprims.deferred.cache import BoundedCache
+from executors.cache import BoundedCache
+from executors.options import Options
+from executors.program import Fallback, Unsupported
+from nvprims import torch_hooks as hooks
 from nvprims.deferred.calls import Call, host_scalar
 from nvprims.deferred.replay import Plan, build_plan, run_unfused
-from nvprims.deferred.torch_hooks import address_of, alias_of, current_stream, storage_of, unobserved
+from nvprims.torch_hooks import address_of, alias_of, current_stream, storage_of, unobserved
 from prims.prim import Spec
 
 MAX_CALLS = 512

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 import prims
-from executors.compile import compile_graph
-from executors.program import Options, Program
+from executors.driver.compile import compile_graph
+from executors.options import Options
+from executors.program import Program
 from nvprims.deferred.calls import Call, Returned, bind
-from nvprims.deferred.torch_hooks import address_of
+from nvprims.torch_hooks import address_of
 from prims.graph import Graph, Origin
 from prims.prim import Prim, Spec
 from refs.tracing.tracer import Tracer

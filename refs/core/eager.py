@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from prims.prim import Prim, Spec, interpreter, substitute
-from refs.core.torch_hooks import is_alias_of
 from refs.core.value import Context, NoRef, Number, Value, convert_leaves
+from refs.torch_hooks import is_alias_of
 
 
 class Concrete(Value):

@@ -15,8 +15,8 @@ from prims.prim import Prim, interpreter
 from refs.core.destinations import check_out, check_overlap
 from refs.core.eager import EAGER
 from refs.core.mutation import store_in_place, store_out
-from refs.core.torch_hooks import OpOverload, is_composite
 from refs.core.value import REFS, Value
+from refs.torch_hooks import OpOverload, is_composite
 
 Ref = Callable[..., Any]
 _BY_OPERATOR: dict[str, Ref] = {}  # "aten.add" for all overloads, "aten.add.Tensor" for one

@@ -10,8 +10,8 @@ from prims.library import LIBRARY_PRIMS
 from prims.prim import Prim
 from refs.core.eager import Eager
 from refs.core.registry import implements, library_call
-from refs.core.torch_hooks import OpOverload, is_composite, lacks_shape_rule
 from refs.core.value import NoRef, Value, context
+from refs.torch_hooks import OpOverload, is_composite, lacks_shape_rule
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from refs.meta.torch_hooks import (
+from refs.torch_hooks import (
     base_of,
     is_wrapper,
     negated_view,

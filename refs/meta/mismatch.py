@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from refs.meta.torch_hooks import tree_leaves, tree_map
+from refs.torch_hooks import tree_leaves, tree_map
 
 
 class MetaMismatch(AssertionError):

@@ -11,12 +11,18 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from refs.core.eager import EAGER
 from refs.core.registry import lookup
-from refs.core.torch_hooks import TorchDispatchMode
 from refs.core.value import NoRef
 from refs.meta.converter import MetaConverter
 from refs.meta.mismatch import MetaMismatch, describe, first_difference
-from refs.meta.torch_hooks import below_autograd, tree_leaves, tree_map, without_dispatch_modes, without_function_modes
 from refs.mode import TorchRefsMode
+from refs.torch_hooks import (
+    TorchDispatchMode,
+    below_autograd,
+    tree_leaves,
+    tree_map,
+    without_dispatch_modes,
+    without_function_modes,
+)
 
 Runner = Callable[[tuple, dict[str, Any]], Any]
 _META = torch.device("meta")

@@ -8,11 +8,11 @@ import torch
 import prims
 from refs.core.promotion import opmath, to_complex, to_dtype
 from refs.core.registry import implements, ref
-from refs.core.torch_hooks import RELEASE
 from refs.core.value import Operand, Value, context
 from refs.movement.coordinates import affine, coordinates
 from refs.movement.factories import Dtype, filled
 from refs.movement.options import canonical_device, factory
+from refs.torch_hooks import RELEASE
 
 
 def _number(a: Operand) -> Any:

@@ -7,8 +7,8 @@ import torch
 
 from prims.library import call, infer
 from prims.prim import Kind, Prim, substitute
-from refs.core.torch_hooks import OpOverload
 from refs.core.value import Untraceable
+from refs.torch_hooks import OpOverload
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)

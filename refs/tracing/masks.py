@@ -11,7 +11,7 @@ import torch
 from prims.graph import Node
 from prims.layout import same_strides
 from prims.library import call, infer
-from refs.core.torch_hooks import without_dispatch
+from refs.torch_hooks import without_dispatch
 
 if TYPE_CHECKING:
     from refs.tracing.recorder import Recorder

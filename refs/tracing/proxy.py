@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from refs.core.torch_hooks import hollow_tensor, no_function_handler, without_dispatch
+from refs.torch_hooks import hollow_tensor, no_function_handler, without_dispatch
 from refs.tracing.tracer import Traced
 
 

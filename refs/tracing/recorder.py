@@ -19,7 +19,9 @@ import prims
 from prims.graph import Node, Origin, ancestors
 from prims.prim import Kind, Prim, substitute
 from refs.core.registry import lookup
-from refs.core.torch_hooks import (
+from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
+from refs.mode import call_function
+from refs.torch_hooks import (
     OpOverload,
     TorchDispatchMode,
     backward_call_number,
@@ -30,8 +32,6 @@ from refs.core.torch_hooks import (
     without_autocast,
     without_dispatch,
 )
-from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
-from refs.mode import call_function
 from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
@@ -60,7 +60,7 @@ _NOT_THE_USER = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     contextlib.__file__,
 )
-_DEMO = os.path.join(_ROOT, "nvprims", "demo.py")  # it stands for a user's code
+_DEMO = os.path.join(_ROOT, "nvprims", "tools", "demo.py")  # it stands for a user's code
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The operators whose float arguments can be inputs of a graph, as optimizers change them at every step."""
 
-from refs.core.torch_hooks import OpOverload
+from refs.torch_hooks import OpOverload
 
 _SCALED = frozenset(["add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"])
 

@@ -16,7 +16,7 @@ import time
 import torch
 
 import nvprims
-from executors.runtime.emulator import emulator_target
+from executors.runtime.emulator.target import emulator_target
 from executors.runtime.nvrtc import compile_cubin
 
 STEPS = [

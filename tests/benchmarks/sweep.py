@@ -12,7 +12,7 @@ import torch
 from workloads import WORKLOADS, Tensors
 
 import nvprims
-from executors import autotune, compile
+from executors.driver import autotune, compile
 
 
 def show(jobs, target):

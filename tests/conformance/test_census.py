@@ -10,7 +10,7 @@ import torch
 
 import refs
 from refs.core.registry import lookup
-from refs.core.torch_hooks import is_composite
+from refs.torch_hooks import is_composite
 
 with Path(__file__).with_name("aten_census.tsv").open() as file:
     CENSUS = {row["op"]: row["class"] for row in csv.DictReader(file, delimiter="\t")}

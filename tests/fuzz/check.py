@@ -36,10 +36,10 @@ def forced(name):
         return choose(problem, replace(few, shared_per_block=0) if name == "stream" else few, FORCINGS[name])
 
     with (
-        mock.patch("executors.plan.choose", forced_choice),
-        mock.patch.multiple("executors.fusion.spaces", LARGE=64, LONG_RUN=32),
+        mock.patch("executors.driver.plan.choose", forced_choice),
+        mock.patch.multiple("executors.fusion.domain", LARGE=64, LONG_RUN=32),
         mock.patch.multiple("executors.fusion.stage", _MANY_POINTS=64, _MUCH_WORK=4),
-        mock.patch.multiple("executors.fusion.scans", _ALONG=(4, 16), _ACROSS=(64, 4)),
+        mock.patch.multiple("executors.passes.scans", _ALONG=(4, 16), _ACROSS=(64, 4)),
     ):
         yield
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from executors import plan
-from executors.runtime.target import BuildError
+from executors.driver import plan
+from executors.target import BuildError
 from tests.nvprims.ways import WAYS, Way
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

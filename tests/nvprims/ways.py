@@ -6,7 +6,7 @@ import functools
 import torch
 
 import nvprims
-from nvprims.backend import nvprims_backend
+from nvprims.backend.entry_points import nvprims_backend
 
 WAYS = ["jit", "backend", "mode"]
 

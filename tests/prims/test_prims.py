@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import prims
-from executors.aten import evaluate
+from executors.driver.aten import evaluate
 from prims import philox
 from refs.tracing.tracer import Tracer
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from executors.compile import settle
-from executors.plan import Launch, make_plan
-from executors.program import Options
+from executors.driver.compile import settle
+from executors.driver.plan import Launch, make_plan
+from executors.options import Options
 from executors.runtime.nvrtc import compile_cubin
-from executors.runtime.target import Properties
+from executors.target import Properties
 from prims.layout import channels_last_strides, contiguous_strides, same_strides
 from prims.library import call, flatten, infer
 from prims.prim import Kind, Spec, substitute

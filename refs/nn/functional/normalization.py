@@ -10,11 +10,11 @@ from prims.layout import contiguous_strides
 from refs import reductions
 from refs.core.mutation import assign
 from refs.core.registry import ref
-from refs.core.torch_hooks import RELEASE
 from refs.core.value import Value
 from refs.reductions.dims import Dims, reshaped
 from refs.reductions.normalization import rms_normalize
 from refs.reductions.norms import vector_norm
+from refs.torch_hooks import RELEASE
 
 
 @ref(method=False)

@@ -7,7 +7,8 @@ import threading
 import pytest
 import torch
 
-from executors.runtime import builds, disk_cache, gpu, host_compiler, nvrtc
+from executors.runtime import builds, disk_cache, gpu, nvrtc
+from executors.runtime.emulator import host_compiler
 
 KERNEL = "struct P { float* y; }; NV_KERNEL(32, 1) kernel(NV_PARAMS P p) { p.y[0] = p.y[1] * p.y[2]; }"
 

@@ -7,9 +7,9 @@ import pytest
 import scipy.special
 import torch
 
-from executors.runtime.emulator import KernelFault, emulator_target
+from executors.runtime.emulator.target import KernelFault, emulator_target
 from executors.runtime.gpu import gpu_target
-from executors.runtime.target import BuildError, Code, Properties
+from executors.target import BuildError, Code, Properties
 
 KERNEL = """
 struct Params {{ const {type}* x; {type}* y; }};

@@ -1,0 +1,1 @@
+"""Splits a training graph into forward and backward."""

@@ -1,0 +1,1 @@
+"""Rewrites of a prims graph. `pipeline.py` lists them in order."""

@@ -1,0 +1,1 @@
+"""Runs a compiled forward and backward under PyTorch's autograd."""

@@ -1,0 +1,1 @@
+"""Serves calls from a cache of compiled entries."""

@@ -1,0 +1,1 @@
+"""Traces one call of Python code, and guards what the trace assumed."""

@@ -1,0 +1,160 @@
+"""Writes the function that serves a call if, and only if, all that its trace assumed still holds.
+
+It is flat, generated Python, as it runs on every call. It reaches each tensor by its path and holds none.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from nvprims import torch_hooks
+from nvprims.capture.holders import Place, lineage
+from nvprims.capture.state import State
+from refs.tracing.recorder import is_plain
+
+MISS = object()
+Entry = Callable[..., Any]  # takes the function, its arguments, its keywords and output tensors; may return MISS
+
+_PROBE = torch.empty(0, device="cpu")  # lets the tensor check see the thread's state when a call has no tensor
+
+
+class Source:
+    """The text of an entry, and the constants that it names."""
+
+    def __init__(self) -> None:
+        self.checks: list[str] = []
+        self.body: list[str] = []
+        self.variables: dict[Place, str] = {}
+        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, "modules": sys.modules}
+        self._names: dict[int, str] = {}
+        self._subjects: dict[int, str] = {}  # what each check looks at, by its position
+
+    def constant(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._namespace[name] = value
+        return name
+
+    def require(self, test: str, subject: str = "") -> None:
+        if subject:
+            self._subjects[len(self.checks)] = subject
+        self.checks.append(f"if not ({test}): return MISS")
+
+    def unchanged(self, function: Callable[..., Any], *args: Any) -> None:
+        """Requires that a call give what it gives now."""
+        call = f"{self.constant(function)}({', '.join(map(self.constant, args))})"
+        self.require(f"{call} == {self.constant(function(*args))}")
+
+    def variable(self, place: Place) -> str:
+        """The local variable for a place. Naming it first has it loaded."""
+        for step in reversed([p for p in lineage(place) if p not in self.variables]):
+            self.variables[step] = f"v{len(self.variables)}" if step.parent else step.step
+            if step.parent:
+                self.checks.append(f"{self.variables[step]} = {step.step.format(self.variables[step.parent])}")
+        return self.variables[place]
+
+    def build(self) -> Entry:
+        """The entry's `culprit(fn, args, kwargs)` names the variable that makes a call miss, or else is empty."""
+        entry = _define(self.checks, self.body, self._namespace)
+        entry.culprit = functools.partial(_culprit, self.checks, self._subjects, self._namespace)
+        return entry
+
+
+def _define(checks: Sequence[str], body: Sequence[str], namespace: dict[str, Any]) -> Any:
+    lines = [
+        "def entry(fn, args, kwargs, out=None):",
+        "    try:",
+        *(f"        {line}" for line in checks),
+        "    except Exception:",  # a path is gone
+        "        return MISS",
+        *(f"    {line}" for line in body),
+    ]
+    defined: dict[str, Any] = {}
+    exec(compile("\n".join(lines), "<nvprims entry>", "exec"), namespace, defined)
+    return torch_hooks.hidden_from_dynamo(defined["entry"])
+
+
+def _culprit(checks: list[str], subjects: dict[int, str], namespace: dict[str, Any], *call: Any) -> str:
+    telling = [line.replace("return MISS", f"return {subjects.get(i, '')!r}") for i, line in enumerate(checks)]
+    subject = _define(telling, ["return ''"], namespace)(*call)
+    return "" if subject is MISS else subject
+
+
+def guard_settings(source: Source, uses_attention: bool) -> None:
+    source.unchanged(torch.is_grad_enabled)
+    source.unchanged(torch.get_default_dtype)
+    source.unchanged(torch_hooks.deterministic)
+    source.unchanged(torch_hooks.any_autocast)
+    source.unchanged(torch_hooks.function_modes if torch_hooks.any_function_mode() else torch_hooks.any_function_mode)
+    source.require(f"{source.constant(torch_hooks.forward_ad)}._current_level < 0")
+    if torch_hooks.any_autocast():
+        for device in ("cpu", "cuda"):
+            source.unchanged(torch.is_autocast_enabled, device)
+            source.unchanged(torch.get_autocast_dtype, device)
+    if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
+        source.unchanged(torch.cuda.current_device)
+    if uses_attention:
+        for kernel in ("flash", "mem_efficient", "cudnn", "math"):
+            source.unchanged(getattr(torch.backends.cuda, f"{kernel}_sdp_enabled"))
+
+
+def guard_state(source: Source, state: State, tensors: Sequence[torch.Tensor]) -> list[str]:
+    """Guards all that the search found, and returns the variable for each of `tensors`."""
+    used = {id(tensor) for tensor in tensors}
+    for place in state.places:
+        if any(step.unsteady for step in lineage(place)):
+            continue
+        if place.twin and (id(place.value) in used or not isinstance(place.value, torch.Tensor)):
+            source.require(f"{source.variable(place)} is {source.variable(place.twin)}")
+        elif isinstance(place.value, torch.Tensor):
+            if not is_plain(place.value):
+                source.require(f"not {source.constant(is_plain)}({source.variable(place)})")
+            elif id(place.value) not in used:
+                source.require(f"isinstance({source.variable(place)}, Tensor)")
+        for test, constant in place.tests:
+            if test:
+                source.require(test.format(source.variable(place), source.constant(constant)), place.name)
+    names = [source.variable(state.found[id(tensor)]) for tensor in tensors]
+    for place in state.places:  # such as an optimizer's state: an argument that is no key now must not become one
+        keyed = isinstance(place.value, (dict, set)) and isinstance(next(iter(place.value), None), torch.Tensor)
+        for name, tensor in zip(names, tensors) if keyed and not any(s.unsteady for s in lineage(place)) else ():
+            if state.found[id(tensor)].argument and tensor not in place.value:
+                source.require(f"{name} not in {source.variable(place)}")
+    return names
+
+
+def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    checker = torch_hooks.tensor_checker([*tensors, _PROBE])
+    source.require(f"{source.constant(checker)}({', '.join([*names, source.constant(_PROBE)])})")
+    for name, tensor in zip(names, tensors):
+        source.checks.append(f"if {name}.data_ptr() & 15 != {tensor.data_ptr() & 15}: return MISS")
+
+
+def guard_leaves(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    for name, tensor in zip(names, tensors):
+        if tensor.requires_grad:
+            source.require(f"{name}.is_leaf is {tensor.is_leaf}")
+
+
+def _sharing(*tensors: torch.Tensor) -> list[int]:
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(address, len(numbers)) for address in map(torch_hooks.storage_address, tensors)]
+
+
+def _placement(*tensors: torch.Tensor) -> list[tuple]:
+    return [(tensor.storage_offset(), tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+
+def guard_memory(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], pinned: bool) -> None:
+    """Guards which tensors share storage and, if `pinned`, where they lie in it."""
+    for function in (_sharing, _placement) if pinned else (_sharing,):
+        source.require(f"{source.constant(function)}({', '.join(names)}) == {source.constant(function(*tensors))}")
+
+
+def guard_values(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], read: Collection[int]) -> None:
+    for i in read:
+        source.require(f"repr({names[i]}.item()) == {source.constant(repr(tensors[i].item()))}")

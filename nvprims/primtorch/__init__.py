@@ -1,0 +1,1 @@
+"""The operators, modes and executors that primTorch's users know."""

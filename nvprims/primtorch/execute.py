@@ -1,0 +1,38 @@
+"""`executors.execute` and `make_traced`, primTorch's ways in. They are `nvprims.jit` by other names."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from executors.options import Options, parse_options
+from nvprims.calls.jitted import Jitted
+
+
+def _run_graph(gm: torch.fx.GraphModule, *args: Any) -> Any:
+    return gm(*args)
+
+
+@functools.cache
+def _graph_runner(options: Options) -> Jitted:
+    """The graph is its argument, so its bounded cache keeps neither a graph nor a graph's tensors alive."""
+    return Jitted(_run_graph, options)
+
+
+def execute(gm: torch.fx.GraphModule, args: tuple, executor: str, parameters: Mapping[str, Any]) -> Any:
+    options = parse_options(executor)
+    if not isinstance(gm, torch.fx.GraphModule):
+        raise TypeError(f"execute takes a GraphModule, as make_fx returns, not a {type(gm).__name__}")
+    cached = parameters.get("use_python_fusion_cache", True)
+    return (_graph_runner(options) if cached else Jitted(_run_graph, options))(gm, *args)
+
+
+def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:
+    jitted = functools.cache(functools.partial(Jitted, fn))
+
+    @functools.wraps(fn, updated=())
+    def traced(*args: Any, executor: str = "aten", **kwargs: Any) -> Any:
+        return jitted(parse_options(executor))(*args, **kwargs)
+
+    return traced

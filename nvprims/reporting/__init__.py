@@ -1,0 +1,1 @@
+"""What was generated, and what was left to PyTorch."""

@@ -1,0 +1,1 @@
+"""What users inspect, check and extend the compiler with."""

@@ -1,0 +1,53 @@
+"""What a kernel should have computed from the very buffers that it read, prim by prim and again in float64."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import prims
+from executors.passes.legalize import ACCUMULATORS, FINISH, PARTIAL
+from prims.graph import Node, ancestors
+from prims.prim import substitute
+
+_FINISHES = {pair: getattr(prims, name) for name, pair in ACCUMULATORS.items() if name != "mean"}
+_FINISHES |= {("Welford", "mean"): prims.mean, ("SumExp", "peak"): prims.amax}
+_BY_BITS = (prims.bitcast, prims.nextafter, prims.uniform)  # in another dtype they would be other functions
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole storage is converted, as a view may reach any of it."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return (
+        tensor.as_strided((count,), (1,), 0).double().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    )
+
+
+def _in_float64(node: Node, args: tuple) -> torch.Tensor:
+    """A cast that the program asks for still rounds. Only the roundings of arithmetic go."""
+    if node.prim is prims.demote:
+        return args[0].clone()
+    if node.prim in _BY_BITS:
+        args = tuple([a.to(old.dtype) if _is_float(a) else a for a, old in zip(args, node.args)])
+    result = node.prim.run(args)
+    return _widened(result) if _is_float(result) and result.dtype is not torch.float64 else result
+
+
+def reference(ends: Sequence[Node], known: Mapping[Node, torch.Tensor], wide: bool) -> list[torch.Tensor]:
+    values: dict[Node, Any] = {}
+    for node in ancestors(ends, known.__contains__):
+        if node in known:
+            values[node] = _widened(known[node]) if wide and _is_float(known[node]) else known[node]
+        elif node.prim is FINISH:  # with the partial results before it, it is one plain reduction
+            accumulator, field, (part, *_) = node.args
+            source = values[part.args[0]]
+            source = source.float() if _is_float(source) and source.element_size() < 4 else source
+            values[node] = _FINISHES[accumulator, field].run((source, part.args[1]))
+        elif node.prim is not PARTIAL:
+            args = substitute(node.args, Node, values.__getitem__)
+            values[node] = _in_float64(node, args) if wide else node.prim.run(args)
+    return [values[node] for node in ends]
