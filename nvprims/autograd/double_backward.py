@@ -13,7 +13,7 @@ from executors.driver.aten import evaluate
 from executors.partition.cotangents import specialise
 from executors.partition.split import Halves
 from nvprims import torch_hooks
-from nvprims.capture.trace import Trace
+from nvprims.capture.graph import Trace
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import convert_leaves

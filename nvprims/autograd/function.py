@@ -19,7 +19,7 @@ from executors.program import Program
 from nvprims import torch_hooks
 from nvprims.autograd.double_backward import Unfused
 from nvprims.autograd.saved import as_saved
-from nvprims.capture.trace import Trace
+from nvprims.capture.graph import Trace
 from nvprims.reporting.report import Report
 from prims.graph import INPUT, PICK, Graph
 from prims.layout import same_strides

@@ -22,7 +22,7 @@ from executors.runtime.emulator.target import emulator_target
 from executors.runtime.gpu import gpu_target
 from executors.target import Target
 from nvprims import torch_hooks
-from nvprims.calls.entry import misaligned_among
+from nvprims.calls.body import misaligned_among
 from nvprims.capture.guards import Source
 from nvprims.capture.state import State
 from nvprims.capture.trace import trace

@@ -1,0 +1,59 @@
+"""Tells whoever listens what is compiled and what runs. Listening changes neither."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from executors.program import Fallback, Program
+
+log = logging.getLogger("nvprims")
+
+
+class Listener(Protocol):
+    def ran(self, program: Program) -> None: ...
+
+    def fell_back(self, fallback: Fallback) -> None:
+        """PyTorch ran something outside any program."""
+
+    def traced(self) -> None: ...
+
+    def built(self) -> None:
+        """A kernel that no cache had was given to a compiler."""
+
+    def spent(self, stage: str, seconds: float) -> None:
+        """A call waited this long for a stage of the compiler."""
+
+
+listeners: list[Listener] = []  # hot paths test it before they call anything here
+
+
+def ran(program: Program) -> None:
+    for listener in tuple(listeners):
+        listener.ran(program)
+
+
+def fell_back(fallback: Fallback) -> None:
+    for listener in tuple(listeners):
+        listener.fell_back(fallback)
+
+
+def built() -> None:
+    for listener in tuple(listeners):
+        listener.built()
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Surrounds "trace", "plan" or "build". Stages do not nest."""
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - began
+        log.debug("%s took %.3f s", name, seconds)
+        for listener in tuple(listeners):
+            listener.spent(name, seconds)
+            if name == "trace":
+                listener.traced()
