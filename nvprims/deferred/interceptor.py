@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from executors import events
 from executors.cache import BoundedCache
 from executors.options import Options
 from executors.program import Fallback, Unsupported
@@ -136,6 +137,8 @@ class Interceptor(TorchDispatchMode):
             if self.strict and not allowed and not (self.skips and self.skips.cover(operator.op, frozenset())):
                 raise _unsupported(note)
             self.log((hooks.backward_task(), note))
+            if events.listeners:
+                events.fell_back(as_fallback(note))
         queue = self.queue
         with queue.lock:
             if queue.record:

@@ -4,6 +4,7 @@ import html
 from dataclasses import dataclass, field
 
 from executors.program import Fallback, Kernel, Program
+from nvprims.reporting import summary
 from nvprims.reporting.drawing import as_dot, as_svg
 from prims.graph import Graph
 
@@ -12,17 +13,18 @@ from prims.graph import Graph
 class Pass:
     """The forward or the backward half of a report."""
 
-    graphs: list[Graph] = field(default_factory=list)  # the prims, one graph for each program
+    graphs: list[Graph] = field(default_factory=list)  # the prims of its programs
     kernels: list[Kernel] = field(default_factory=list)  # in launch order
     fallbacks: list[Fallback] = field(default_factory=list)
     edges: list[tuple[int, int]] = field(default_factory=list)  # (writer, reader), as positions in `kernels`
 
     _programs: list[Program] = field(default_factory=list, repr=False)
 
-    def add(self, graph: Graph, program: Program) -> None:
+    def add(self, graph: Graph | None, program: Program) -> None:
         """Appends a program that runs after those already here."""
         first = len(self.kernels)
-        self.graphs.append(graph)
+        if graph is not None:
+            self.graphs.append(graph)
         self._programs.append(program)
         self.edges += [(first + j, first + i) for i, kernel in enumerate(program.kernels) for j in kernel.after]
         self.kernels += program.kernels
@@ -37,6 +39,9 @@ class Report:
     backward: Pass = field(default_factory=Pass)
     saved: list[str] = field(default_factory=list)  # what forward keeps for backward, but for its own inputs
     saved_bytes: int = 0
+    traces: int = field(default=0, init=False)  # this and the next two count only in `record`
+    builds: int = field(default=0, init=False)  # of kernels that no cache had
+    compile_seconds: float = field(default=0.0, init=False)  # that calls waited for tracing, planning and building
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -57,9 +62,9 @@ class Report:
         """Reads the programs again. One whose kernel has failed to build since then is now run by PyTorch."""
         for half in (self.forward, self.backward):
             if sum(len(program.kernels) for program in half._programs) != len(half.kernels):
-                fresh = Pass()
-                for pair in zip(half.graphs, half._programs):
-                    fresh.add(*pair)
+                fresh = Pass(half.graphs)
+                for program in half._programs:
+                    fresh.add(None, program)
                 vars(half).update(vars(fresh))
 
     def svg(self) -> str:
@@ -71,27 +76,18 @@ class Report:
         return as_dot([(name, half.kernels, half.edges) for name, half in self._halves()])
 
     def _halves(self) -> list[tuple[str, Pass]]:
-        trained = self.backward.graphs or self.backward.fallbacks
+        trained = self.backward._programs or self.backward.fallbacks
         return [("forward", self.forward), *([("backward", self.backward)] if trained else [])]
 
     def __str__(self) -> str:
-        lines = []
+        lines = summary.unfused_lines(self.fallbacks)
+        if self.traces or self.builds:
+            traces, builds = summary.count(self.traces, "trace"), summary.count(self.builds, "kernel")
+            lines.append(f"compiling took {self.compile_seconds:.2f} s: {traces}, {builds} built")
         for name, half in self._halves():
             if name == "backward" and self.saved:
-                lines.append(f"saved for backward: {_size(self.saved_bytes)} in {_tally(self.saved)}")
-            moved = _size(sum(kernel.bytes_moved for kernel in half.kernels))
-            lines.append(
-                f"{name}: {_count(len(half.kernels), 'kernel')} moving {moved}, "
-                f"{_count(len(half.fallbacks), 'call')} left to PyTorch"
-            )
-            for number, kernel in enumerate(half.kernels):
-                lines.append(f"  {number}. {kernel.name}  ({_size(kernel.bytes_moved)})")
-                lines.append(f"       computes  {_tally(list(kernel.operations))}")
-                lines.append(f"       schedule  {kernel.schedule}")
-                lines += [f"       from      {location}" for location in kernel.locations[:4]]
-                lines += [f"       cut       {cut}" for cut in kernel.cuts]
-            calls = [f"{f.operation}: {f.reason}" + (f" ({f.location})" if f.location else "") for f in half.fallbacks]
-            lines += [f"  PyTorch runs {call}" for call in _counted(calls)]
+                lines.append(f"saved for backward: {summary.size(self.saved_bytes)} in {summary.tally(self.saved)}")
+            lines += summary.half_lines(name, half.kernels, half.fallbacks)
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -102,29 +98,8 @@ class Report:
 
         parts = [f"<pre>{html.escape(str(self))}</pre>", self.svg()]
         for name, half in self._halves():
-            parts += [folded(f"{name} prims", str(graph)) for graph in half.graphs]
-            parts += [folded(f"{name} kernel {i}: {k.name}", k.source) for i, k in enumerate(half.kernels)]
+            distinct = {id(graph): graph for graph in half.graphs}
+            parts += [folded(f"{name} prims", str(graph)) for graph in distinct.values()]
+            sources = {kernel.source: kernel.name for kernel in half.kernels}
+            parts += [folded(f"{name} kernel {title}", source) for source, title in sources.items()]
         return "\n".join(parts)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _counted(items: list[str]) -> list[str]:
-    counts = dict.fromkeys(items, 0)
-    for item in items:
-        counts[item] += 1
-    return [item if count == 1 else f"{item} x{count}" for item, count in counts.items()]
-
-
-def _tally(items: list[str]) -> str:
-    return ", ".join(_counted(items))
-
-
-def _size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.4g} GiB"
