@@ -31,35 +31,35 @@ def _bytes(total: Term) -> int:
 
 
 def combine_rows(names: list[str], s: Schedule, shared: SharedMemory, loops: bool) -> Iterator[str]:
-    size, listed = len(names) * s.threads // 32 * SLOT if s.lanes > 32 else 0, ", ".join(names)
+    size, listed = len(names) * s.threads // 32 * SLOT if s.threads_x > 32 else 0, ", ".join(names)
     # In a loop, two halves take turns, so that a warp which runs ahead overwrites nothing still being read.
     scratch = f"{shared.allocate(2 * size)} + turn % 2 * {size}" if loops else shared.allocate(size)
-    yield f"nv::combine_row<{s.lanes}, {s.threads}>({scratch}, {listed});"
+    yield f"nv::combine_row<{s.threads_x}, {s.threads}>({scratch}, {listed});"
     if s.cluster > 1:
         yield f"nv::combine_cluster<{s.cluster}>({shared.allocate(len(names) * SLOT)}, {listed});"
 
 
-def combine_across(names: dict[Term, str], s: Schedule, shared: SharedMemory) -> Iterator[str]:
+def combine_outer(names: dict[Term, str], s: Schedule, shared: SharedMemory) -> Iterator[str]:
     """For rows that lie across memory. Nothing else is in shared memory then, and each combine leaves it free."""
     if s.pack == 1:
         for name in names.values():
-            yield f"nv::combine_strided<{s.lanes}, {s.height}>({shared.borrow(s.threads * SLOT)}, {name});"
+            yield f"nv::combine_strided<{s.threads_x}, {s.threads_y}>({shared.borrow(s.threads * SLOT)}, {name});"
         return
     for type in dict.fromkeys(map(accumulator_type, names)):
         alike = [total for total in names if accumulator_type(total) == type]
-        size = s.threads * _bytes(alike[0]) if s.lanes > 1 else 0
+        size = s.threads * _bytes(alike[0]) if s.threads_x > 1 else 0
         count = min(_PACK_SCRATCH // max(size, 1), len(alike))
         for k in range(0, len(alike), count):
             listed = ", ".join(names[total] for total in alike[k : k + count])
-            yield f"nv::combine_packs<{s.lanes}, {s.height}>({shared.borrow(size * count)}, {listed});"
+            yield f"nv::combine_packs<{s.threads_x}, {s.threads_y}>({shared.borrow(size * count)}, {listed});"
 
 
-def combine_columns(names: dict[Term, str], s: Schedule, shared: SharedMemory, across: bool) -> Iterator[str]:
+def combine_columns(names: dict[Term, str], s: Schedule, shared: SharedMemory, outer: bool) -> Iterator[str]:
     """For step `j`, once the rows are done. Across memory, the threads that share a column are neighbours."""
     scratch = shared.borrow(s.threads * s.vector * max(map(_bytes, names)))
     for name in names.values():
-        if across:
-            barrier = ", nv::sync_block()" * (s.height > 32)
-            yield f"nv::combine_row<{s.height}, {s.threads}>({scratch}, {name}[j][0]){barrier};"
+        if outer:
+            barrier = ", nv::sync_block()" * (s.threads_y > 32)
+            yield f"nv::combine_row<{s.threads_y}, {s.threads}>({scratch}, {name}[j][0]){barrier};"
         else:
-            yield f"nv::combine_columns<{s.height}, {s.lanes}>({scratch}, {name}[j]);"
+            yield f"nv::combine_columns<{s.threads_y}, {s.threads_x}>({scratch}, {name}[j]);"

@@ -5,7 +5,7 @@ In registers, every floating-point type narrower than float32 is a `float`.
 
 import torch
 
-from executors.passes.precision import QUICK_SHARED_DIV, SHARED_DIV
+from executors.passes.precision import APPROXIMATE_SHARED_DIV, SHARED_DIV
 from prims.elementwise import category
 from prims.graph import Node
 from prims.prim import Kind
@@ -97,7 +97,7 @@ def cannot_generate(node: Node) -> str | None:
     if any(isinstance(arg, complex) for arg in node.args):
         return "kernels do not compute with complex numbers"
     if node.prim.kind is Kind.ELEMENTWISE and node.prim.name not in _CASTS and not hasattr(node.prim, "cuda_source"):
-        name = "div" if node.prim in (SHARED_DIV, QUICK_SHARED_DIV) else node.prim.name
+        name = "div" if node.prim in (SHARED_DIV, APPROXIMATE_SHARED_DIV) else node.prim.name
         known = name in EXPRESSIONS[category(node.operands[-1].dtype)]
         return None if known else f"{node.prim!r} has no CUDA expression"
     return None

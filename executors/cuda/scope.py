@@ -11,7 +11,7 @@ import torch
 from executors.cuda.expressions import NARROW, REGISTER, STORAGE, expression, rounded
 from executors.cuda.parameters import Parameters, as_dtype
 from executors.lowering.index import ZERO, Axis, Index, Loaded
-from executors.lowering.terms import Term, reachable
+from executors.lowering.terms import Op, Term, reachable
 from prims.graph import Node
 
 
@@ -114,7 +114,7 @@ class Scope:
 
     def read(self, term: Term, first: Index, count: int, width: int) -> str:
         """The text of a vector of `count` elements of a load or random term."""
-        if term.op == "random":
+        if term.op == Op.RANDOM:
             at = f"{self.writer.parameters.seed(term.detail.seed)}, {self.show(first)}"
             if term.args:
                 return f"nv::uniform_as_eager({at}, {self.names[term.args[0]]})"
@@ -132,29 +132,29 @@ class Scope:
         for term in reachable(terms, self.names.__contains__):
             if term not in self.names:
                 text = self._text(term)
-                is_name = term.op in ("number", "host") or (term.args and text == self.names[term.args[0]])
+                is_name = term.op in (Op.NUMBER, Op.HOST) or (term.args and text == self.names[term.args[0]])
                 self.names[term] = text if is_name else self.define(REGISTER[term.dtype], "t", text)
 
     def _text(self, term: Term) -> str:
         parameters, args = self.writer.parameters, [self.names[arg] for arg in term.args]
-        if term.op in ("load", "random"):
+        if term.op in (Op.LOAD, Op.RANDOM):
             return f"({self.read(term, self.place(term.index), 1, 1)})[0]"
-        if term.op == "number":
+        if term.op == Op.NUMBER:
             return self._number(term)
-        if term.op == "host":
+        if term.op == Op.HOST:
             return parameters.host(*term.detail)
-        if term.op == "index":
+        if term.op == Op.INDEX:
             return self.show(self.place(term.index))
-        if term.op == "inside":
+        if term.op == Op.INSIDE:
             return f"(Unsigned)({self.show(self.place(term.index))}) < (Unsigned){parameters.size(term.detail)}"
-        if term.op == "checked":
+        if term.op == Op.CHECKED:
             applies = self.names[term.mask] if term.mask else "true"
             return f"nv::checked({args[0]}, {parameters.size(term.detail)}, {applies})"
-        if term.op == "after":
+        if term.op == Op.AFTER:
             return args[0]
-        if term.op == "field":
+        if term.op == Op.FIELD:
             return f"{args[0]}.{term.detail}"
-        if term.op == "custom":
+        if term.op == Op.CUSTOM:
             space = self.writer.custom.setdefault(term.detail, f"user{len(self.writer.custom)}")
             return rounded(
                 f"{space}::{term.detail.cuda_function}<{REGISTER[term.dtype]}>({', '.join(args)})", term.dtype
@@ -178,7 +178,7 @@ def vector_type(term: Term, count: int) -> str:
     return f"nv::Vector<{STORAGE[term.dtype]}, {count}>"
 
 
-def spread(position: Index, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
+def delinearize(position: Index, axes: tuple[Axis, ...]) -> dict[Axis, Index]:
     """The coordinates of a row-major position along these axes."""
     result = {}
     for axis in reversed(axes[1:]):

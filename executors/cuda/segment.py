@@ -1,6 +1,6 @@
 """Writes the loops over a thread's vectors of a row, and over the elements of each.
 
-A row is one segment of whole vectors and, if it is ragged, a second of the single elements at its two ends.
+A row is one segment of whole vectors and, if it is peeled, a second of the single elements at its two ends.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,11 +12,11 @@ import torch
 
 from executors.cuda.expressions import REGISTER
 from executors.cuda.packs import write_elements
-from executors.cuda.scope import Scope, spread, vector_type, without
+from executors.cuda.scope import Scope, delinearize, vector_type, without
 from executors.cuda.windows import read_windows
 from executors.fusion.domain import extent
 from executors.lowering.index import ZERO, Axis, Index
-from executors.lowering.terms import Store, Term, loaded_terms, reachable
+from executors.lowering.terms import Coverage, Op, Store, Term, loaded_terms, reachable
 
 Access = Term | Store
 
@@ -34,7 +34,7 @@ class Work:
 class Segment:
     inner: tuple[Axis, ...]
     vector: int
-    steps: int
+    items: int
     offset: str  # C++ for a thread's number along the segment at step `j`
     count: str  # C++ for how many there are; those past it repeat the last, and have no effect
     guarded: bool
@@ -48,8 +48,8 @@ class Segment:
 
     def __post_init__(self) -> None:
         self.lane = Axis("i", self.vector)
-        self.coordinates = spread(self.start + self.lane.index, self.inner)
-        self.first = spread(self.start, self.inner)
+        self.coordinates = delinearize(self.start + self.lane.index, self.inner)
+        self.first = delinearize(self.start, self.inner)
         self._varies: dict[Term, bool] = {}
 
     def varies(self, term: Term, scope: Scope) -> bool:
@@ -61,12 +61,12 @@ class Segment:
         return self._varies[term]
 
     def _varies_itself(self, term: Term, scope: Scope) -> bool:
-        if term.op == "reduce" or any(self._varies[need] for need in term.needs):
+        if term.op == Op.REDUCE or any(self._varies[need] for need in term.needs):
             return True
         if term.index is None:
             return False
         index = scope.place(term.index)
-        if term.op == "inside" and (first := without(index, self.lane)) is not None:
+        if term.op == Op.INSIDE and (first := without(index, self.lane)) is not None:
             return gcd(first.alignment, term.detail) % self.vector != 0 or self.vector == 1
         return self.lane in index.axes
 
@@ -78,7 +78,7 @@ class Segment:
         first = without(scope.place(access.index), self.lane)
         if first is None or (self.vector == 1 and needs):
             return None
-        if isinstance(access, Term) and access.op == "random":
+        if isinstance(access, Term) and access.op == Op.RANDOM:
             each = min(self.vector, 128 // access.detail.bits)
             aligned = any(index.alignment % each == 0 for index in (first, first - self.aligned(scope)))
             return (first, self.vector) if aligned and not access.args else None
@@ -89,7 +89,7 @@ class Segment:
     @contextmanager
     def vectors(self, scope: Scope, unroll: int | None) -> Iterator[Scope]:
         writer = scope.writer
-        with writer.loop("j", self.steps, unroll):
+        with writer.loop("j", self.items, unroll):
             number = "n" if self.remap else "v"
             if self.guarded:
                 writer.line(f"const bool v_ok = {self.offset} < {self.count};")
@@ -107,20 +107,20 @@ class Segment:
     def at_hand(self, term: Term) -> bool:
         return term in self.held or term in self.kept or term.axes.isdisjoint(self.inner)
 
-    def run(self, work: Work, row: Scope, row_ok: str, segment_lanes: int = 1) -> None:
+    def run(self, work: Work, row: Scope, row_ok: str, subrow_threads: int = 1) -> None:
         """Writes one pass. `row_ok` is C++ for whether the row exists, or empty if it always does."""
         writer = row.writer
         ends = [*work.keep, *(arg for total in work.accumulators for arg in total.args)]
         for store in work.stores:
             ends += loaded_terms(store.index)
-            if store.form not in ("segment", "scan"):
+            if store.coverage not in (Coverage.SUBROW, Coverage.SCAN):
                 ends.append(row.stored_value(store.value, store.buffer.dtype))
         terms = reachable(ends, self.at_hand)
         row.compute(term for term in terms if term.axes.isdisjoint(self.inner) and term not in self.kept)
         kept = {term: writer.fresh("keep") for term in work.keep}
         for term, name in kept.items():
-            array = f"{REGISTER[term.dtype]} {name}[{self.steps}][{self.vector}];"
-            writer.line(f"unsigned {name}[{self.steps}] = {{}};" if term.dtype is torch.bool else array)
+            array = f"{REGISTER[term.dtype]} {name}[{self.items}][{self.vector}];"
+            writer.line(f"unsigned {name}[{self.items}] = {{}};" if term.dtype is torch.bool else array)
         ok = " && ".join(filter(None, [row_ok, "v_ok" * self.guarded]))
         guard = f"if ({ok}) " if ok else ""
         with self.vectors(row, self.unroll) as scope:
@@ -134,16 +134,18 @@ class Segment:
 
             afterwards, scattered = [], []
             for total in work.accumulators:
-                if total.detail.form != "column":
-                    afterwards += self._accumulate(total, [collect(arg) for arg in total.args], scope, segment_lanes)
+                if total.detail.coverage is not Coverage.COLUMN:
+                    afterwards += self._accumulate(total, [collect(arg) for arg in total.args], scope, subrow_threads)
             for store in work.stores:
-                if store.form == "segment":
+                if store.coverage is Coverage.SUBROW:
                     first = scope.place(store.index).replace({self.lane: ZERO})
                     value = f"{scope.names[store.value.args[0]]}.{store.value.detail}"
-                    leader = " && ".join(filter(None, [ok, f"tx % {segment_lanes} == 0"]))
+                    leader = " && ".join(filter(None, [ok, f"tx % {subrow_threads} == 0"]))
                     afterwards.append(f"if ({leader}) nv::write_one({scope.address(store.buffer, first)}, {value});")
                 elif store.combine == "set" and self.pack == 1 and (place := self._whole(store, scope)):
-                    scanned = store.form == "scan" and store.value.args[0].args[0]  # its array is scanned in place
+                    scanned = (
+                        store.coverage is Coverage.SCAN and store.value.args[0].args[0]
+                    )  # its array is scanned in place
                     values = collect(scanned or scope.stored_value(store.value, store.buffer.dtype))
                     afterwards.append(
                         f"{guard}nv::write<{place[1]}>({scope.address(store.buffer, place[0])}, {values});"
@@ -156,7 +158,7 @@ class Segment:
             with writer.loop("i", self.vector):
                 lane = scope.child()
                 for term, text in elements.items():
-                    lane.names[term] = text if term.op == "reduce" else lane.define(REGISTER[term.dtype], "t", text)
+                    lane.names[term] = text if term.op == Op.REDUCE else lane.define(REGISTER[term.dtype], "t", text)
                 lane.compute(ends)
                 for term, name in arrays.items():
                     writer.line(f"{name}[i] = {lane.names[term]};")
@@ -165,7 +167,7 @@ class Segment:
                         writer.line(f"if ({lane.names[term]}) {kept[term]}[j] |= 1u << i;")
                     else:
                         writer.line(f"{kept[term]}[j][i] = {lane.names[term]};")
-                for total in (total for total in work.accumulators if total.detail.form == "column"):
+                for total in (total for total in work.accumulators if total.detail.coverage is Coverage.COLUMN):
                     for call in _calls(total, [lane.names[arg] for arg in total.args], "add"):
                         writer.line(f"{f'if ({row_ok}) ' if row_ok else ''}{row.names[total]}[j][i].{call};")
                 for line in write_elements(scattered, lane, self.pack):
@@ -191,7 +193,7 @@ class Segment:
             elif not self.varies(term, scope):
                 if not any(other in elements for other in reachable([term], scope.names.__contains__)):
                     self.compute_once([term], scope)
-            elif term.op in ("load", "random") and (whole := self._read_whole(term, scope)):
+            elif term.op in (Op.LOAD, Op.RANDOM) and (whole := self._read_whole(term, scope)):
                 elements[term] = scope.define(vector_type(term, self.vector), "x", whole) + "[i]"
         return elements
 
@@ -204,7 +206,7 @@ class Segment:
         """C++ for all the vector's elements, if they can be had more cheaply than one by one."""
         if place := self._whole(term, scope):
             return scope.read(term, place[0], self.vector, place[1])
-        return read_windows(term, self.lane, scope) if term.op == "load" else None
+        return read_windows(term, self.lane, scope) if term.op == Op.LOAD else None
 
     def _stepped(self, terms: list[Term], ends: list[Term], scope: Scope) -> dict[Term, str]:
         """Where a vector may straddle two runs of the last axes, what is constant along a run has just two values."""
@@ -220,7 +222,7 @@ class Segment:
         wanted = [term for term in dict.fromkeys(users + ends) if term in steps]
         if not wanted:
             return {}
-        sides = [scope.child(spread(self.start + lane, self.inner)) for lane in (0, self.vector - 1)]
+        sides = [scope.child(delinearize(self.start + lane, self.inner)) for lane in (0, self.vector - 1)]
         for side in sides:
             side.compute(wanted)
         left = scope.define("Index", "left", sides[0].show((self.start // extent(run) + 1) * extent(run) - self.start))
@@ -228,12 +230,12 @@ class Segment:
 
     def _accumulate(self, total: Term, inputs: list[str], scope: Scope, lanes: int) -> list[str]:
         """The statements that follow the loop over elements."""
-        if total.detail.form == "segment":
+        if total.detail.coverage is Coverage.SUBROW:
             name = scope.names[total] = scope.writer.fresh("r")
             scope.writer.line(f"{accumulator_type(total)} {name};")
             calls = [f"{name}.{call};" for call in _calls(total, inputs, "add_all")]
             return [*calls, f"nv::combine_lanes<{lanes}>({name});"]
-        if total.detail.form == "scan":
+        if total.detail.coverage is Coverage.SCAN:
             return [f"{scope.names[total]}.next({inputs[0]}, {'v_ok' if self.guarded else 'true'});"]
         prefix = f"{'if (v_ok) ' * self.guarded}{scope.names[total]}"
         if not total.detail.merging:

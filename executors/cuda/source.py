@@ -31,7 +31,7 @@ _FIND_JOB = """\
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """`format` packs `parameters`, in order, into the kernel's one argument."""
 
     code: Code
@@ -56,7 +56,7 @@ def struct_bytes(template: Template) -> int:
     return struct.calcsize("=" + "".join(field.format for field in parameters.fields)) + 8 * len(parameters.sizes) + 16
 
 
-def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: bool = True) -> Source:
+def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: bool = True) -> KernelSource:
     """One kernel for templates of the same text. If there are several, each block finds which one it belongs to."""
     first = jobs[0]
     varying = (_HISTORY if remember else SizeHistory()).varying(first.text, [job.parameters.sizes for job in jobs])
@@ -86,9 +86,9 @@ def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: 
         *(_header(header) for header in optional if header != "float8"),
         *(f"namespace {space} {{\n{prim.cuda_source}\n}}\n" for prim, space in first.custom.items()),
         f"{struct_text}\n",
-        f"NV_KERNEL({schedule.threads}, {schedule.resident}){cluster} {name}(NV_PARAMS {argument}) {{",
+        f"NV_KERNEL({schedule.threads}, {schedule.blocks_per_sm}){cluster} {name}(NV_PARAMS {argument}) {{",
         *(["  NV_SHARED(shared);"] if "shared" in body else []),
         f"{opening}\n{body}\n}}\n",
     ]
     code = Code(name, "\n".join(parts), schedule.threads, schedule.cluster, first.shared_bytes)
-    return Source(code, f"={layout}", parameters, blocks)
+    return KernelSource(code, f"={layout}", parameters, blocks)

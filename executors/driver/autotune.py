@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from executors.cuda.source import Source, complete
+from executors.cuda.source import KernelSource, complete
 from executors.driver.plan import Job
+from executors.fusion.stage import Role
 from executors.runtime import disk_cache
 from executors.scheduling.heuristics import candidates
 from executors.scheduling.problem import Problem
@@ -25,12 +26,16 @@ _RUNS = 5
 _MARGIN = 0.99  # a schedule must beat the default by this much, or noise would decide
 
 
-def _pack(job: Job, source: Source, scratch: dict[tuple[Node, int], torch.Tensor]) -> bytes:
+def _pack(job: Job, source: KernelSource, scratch: dict[tuple[Node, int], torch.Tensor]) -> bytes:
     values: list[Any] = []
     for parameter in source.parameters:
         if parameter.kind == "pointer":
             node = parameter.source
-            size = job.slots[node] * node.spec.strides[0] if node in job.slots else span(node.shape, node.spec.strides)
+            size = (
+                job.workspace_rows[node] * node.spec.strides[0]
+                if node in job.workspace_rows
+                else span(node.shape, node.spec.strides)
+            )
             if (node, size) not in scratch:
                 data = torch.arange(size, device=node.spec.device, dtype=torch.float32).sin_().add_(1.5)
                 scratch[node, size] = data.to(node.dtype)
@@ -67,7 +72,7 @@ def _can_run_on_scratch(problem: Problem) -> bool:
     if problem.exceeded:
         return False
     accesses = [access for stage in problem.stages for access in stage.reads if access.elements]
-    accesses += [stage.write for stage in problem.stages if stage.kind == "update"]
+    accesses += [stage.write for stage in problem.stages if stage.role is Role.UPDATE]
     return problem.prims.isdisjoint({"gather", "scatter"}) and all(
         not a.index.is_affine or (a.index.low >= 0 and a.index.high < span(a.buffer.shape, a.buffer.spec.strides))
         for a in accesses

@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 import torch
 
 import prims
-from executors.cuda.expressions import STORAGE
+from executors.cuda.expressions import STORAGE, cannot_generate
 from executors.cuda.kernel import Template, write_kernel
-from executors.cuda.source import Source, complete, struct_bytes
+from executors.cuda.source import KernelSource, complete, struct_bytes
 from executors.fusion.groups import Fuser, Group, in_order
-from executors.fusion.materialize import Boundaries, choose_boundaries
-from executors.fusion.second_pass import not_worth_storing, worth_turning
-from executors.fusion.stage import Stage, stages_of
-from executors.passes.legalize import FINISH, Partial, prepare
+from executors.fusion.materialize import Materialization, choose_materialized
+from executors.fusion.second_pass import not_worth_storing, worth_transposing
+from executors.fusion.stage import Role, Stage, stages_of
+from executors.options import Options
+from executors.passes.legalize import Destination
+from executors.passes.pipeline import legalize
+from executors.passes.split_reductions import FINISH, Partial
 from executors.program import Kernel
-from executors.scheduling.body import lower
+from executors.scheduling.body import lower_group
+from executors.scheduling.fitting import leaner_schedules
 from executors.scheduling.heuristics import choose, floor_power
-from executors.scheduling.problem import Problem, describe
+from executors.scheduling.problem import Problem, make_problem
 from executors.scheduling.schedule import Schedule
 from executors.target import Properties
 from prims.graph import INPUT, Graph, Node, Update
@@ -35,7 +39,7 @@ class Job:
     problem: Problem
     schedule: Schedule
     template: Template
-    slots: dict[Partial, int]
+    workspace_rows: dict[Partial, int]
 
     @property
     def name(self) -> str:
@@ -49,7 +53,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Launch:
-    source: Source
+    source: KernelSource
     creates: list[Node]  # the buffers to allocate for it
     report: Kernel
 
@@ -70,48 +74,52 @@ class _Planner:
         properties: Properties,
         misaligned: Collection[int],
         chooser: Chooser | None,
+        options: Options,
     ) -> None:
         self.device, self.properties, self.chooser = device, properties, chooser
-        self.prepared = prepared = prepare(graph, device, properties)
+        self.legalized = legalized = legalize(graph, Destination(device, properties, cannot_generate), options)
         self.misaligned = {graph.inputs[i] for i in misaligned}
-        self.misaligned |= {node for node, memory in prepared.aliases.items() if memory in self.misaligned}
+        self.misaligned |= {node for node, memory in legalized.aliases.items() if memory in self.misaligned}
         self.jobs: dict[Group, Job] = {}
 
-    def group(self, boundaries: Boundaries, alone: Collection[Node] = ()) -> list[Group]:
+    def group(self, materialized: Materialization, alone: Collection[Node] = ()) -> list[Group]:
         """Merges all but the stages that finish split reductions, and returns those."""
-        graph, finishes = self.prepared.graph, []
-        self.required = boundaries.required
-        self.memory = {*boundaries.stored, *self.prepared.external, *graph.inputs}
+        graph, finishes = self.legalized.graph, []
+        self.required = materialized.required
+        self.memory = {*materialized.nodes, *self.legalized.extern_calls, *graph.inputs}
         self.fuser = Fuser(self.memory.__contains__, self.device)
         for node in graph.nodes:
-            if node in self.prepared.external or (node in self.memory and node.prim is not INPUT and not node.numel):
+            if node in self.legalized.extern_calls or (
+                node in self.memory and node.prim is not INPUT and not node.numel
+            ):
                 self.fuser.add(node)
             elif node in self.memory and node.prim is not INPUT:
-                for stage in stages_of(node, self.prepared.unrolled)[node in self.prepared.aliases :]:
+                for stage in stages_of(node, self.legalized):
                     group = self.fuser.add(stage)
                     group.closed |= node in alone
-                    finishes += [group] * (node.prim is FINISH)
+                    if node.prim is FINISH:
+                        finishes.append(group)
         for update in graph.updates:
             generated = update.target.spec.device == self.device and update.target.dtype in STORAGE
-            self.fuser.add(Stage("update", update.value, update.target) if generated else update)
+            self.fuser.add(Stage(Role.UPDATE, update.value, update.target) if generated else update)
         for group in finishes:
             group.closed = True
         self.fuser.merge_all()
         return finishes
 
     def fuse(self) -> None:
-        boundaries = choose_boundaries(self.prepared)
-        finishes = self.group(boundaries)
-        unshared, turned = not_worth_storing(self.fuser, boundaries.guessed), worth_turning(self.fuser)
-        if unshared or turned:
-            finishes = self.group(choose_boundaries(self.prepared, unshared, turned), turned)
+        materialized = choose_materialized(self.legalized)
+        finishes = self.group(materialized)
+        unshared, transposed = not_worth_storing(self.fuser, materialized.guessed), worth_transposing(self.fuser)
+        if unshared or transposed:
+            finishes = self.group(choose_materialized(self.legalized, unshared, transposed), transposed)
         if finishes:  # their sizes follow from the schedules of the kernels that they finish
             self.find_stored()
             for group in self.fuser.live():
-                if any(stage.kind == "partial" for stage in group.stages):
+                if any(stage.role is Role.PARTIAL for stage in group.stages):
                     group.closed, self.jobs[group] = True, self.job(group)
-                    for partial, slots in self.jobs[group].slots.items():
-                        partial.set_slots(slots)
+                    for partial, rows in self.jobs[group].workspace_rows.items():
+                        partial.set_workspace_rows(rows)
             for group in finishes:
                 self.fuser.reanalyse(group)
                 group.closed = False
@@ -121,36 +129,45 @@ class _Planner:
     def find_stored(self) -> None:
         self.stored = set(self.required)
         for group in self.fuser.live():
-            own = {stage.node for stage in group.stages if stage.kind != "update"}
+            own = {stage.node for stage in group.stages if stage.role is not Role.UPDATE}
             self.stored.update(read.buffer for stage in group.stages for read in stage.reads if read.buffer not in own)
             self.stored.update(node for node in own if node.prim is prims.scatter)
             if isinstance(group.call, Update):
                 self.stored.add(group.call.value)
 
     def job(self, group: Group) -> Job:
-        stored = [stage.node for stage in group.stages if stage.kind != "update" and stage.node in self.stored]
-        problem = describe(group.stages, stored, self.misaligned)
+        stored = [stage.node for stage in group.stages if stage.role is not Role.UPDATE and stage.node in self.stored]
+        problem = make_problem(group.stages, stored, self.misaligned)
+
+        def write(schedule: Schedule) -> Job:
+            packed = problem.packed(schedule.pack)
+            body = lower_group(packed, schedule, self.memory.__contains__, self.device)
+            return Job(problem, schedule, write_kernel(packed, schedule, body, self.misaligned), body.workspace_rows)
 
         def with_schedule(schedule: Schedule) -> Job:
-            packed = problem.packed(schedule.pack)
-            body = lower(packed, schedule, self.memory.__contains__, self.device)
-            return Job(problem, schedule, write_kernel(packed, schedule, body, self.misaligned), body.slots)
+            """The job with this schedule, or with a leaner one if the device lacks the shared memory."""
+            job = write(schedule)
+            for leaner in leaner_schedules(schedule, problem, self.properties):
+                if job.template.shared_bytes <= self.properties.shared_per_block:
+                    break
+                job = write(leaner)
+            return job
 
         schedule = self.chooser(problem, with_schedule) if self.chooser else choose(problem, self.properties)
         return with_schedule(replace(schedule, backwards=self.follows_a_sweep(group, problem)))
 
     def follows_a_sweep(self, group: Group, problem: Problem) -> bool:
         """Whether it reads again a large tensor whose end a split reduction has left in the L2 cache."""
-        if problem.reductions or problem.forms or problem.spaces.transposed:
+        if problem.reductions or problem.coverages or problem.domain.transposed:
             return False
         large = {r.buffer for s in group.stages for r in s.reads if 2 * r.nbytes > self.properties.l2_bytes}
-        sweeps = (job for other, job in self.jobs.items() if job.slots and other.bit & group.ancestry)
+        sweeps = (job for other, job in self.jobs.items() if job.workspace_rows and other.bit & group.ancestry)
         return any(read.buffer in large for job in sweeps for stage in job.problem.stages for read in stage.reads)
 
     def steps(self) -> list[Launch | Node | Update]:
         """Independent jobs with the same code become one launch, placed where the first of them is due."""
         order = in_order(self.fuser.live())
-        order = [g for g in order if g.call or any(s.kind == "update" or s.node in self.stored for s in g.stages)]
+        order = [g for g in order if g.call or any(s.role is Role.UPDATE or s.node in self.stored for s in g.stages)]
         alike: dict[tuple, list[Group]] = defaultdict(list)
         for group in order:
             if group.stages:
@@ -178,7 +195,7 @@ class _Planner:
         """A job that makes large results from little would only hold their memory for longer."""
         problem = self.jobs[group].problem
         made = sum(node.nbytes for node in problem.stored)
-        return made <= 2**24 or all(stage.kind == "update" for stage in group.stages)
+        return made <= 2**24 or all(stage.role is Role.UPDATE for stage in group.stages)
 
     def launch(self, batch: list[Group], numbers: dict[Group, int]) -> Launch:
         jobs = [self.jobs[group] for group in batch]
@@ -202,7 +219,10 @@ class _Planner:
             after=tuple(sorted({numbers[group] for group in earlier})),
         )
         creates = [
-            s.node for job in jobs for s in job.problem.stages if s.kind != "scatter" and s.node in job.problem.stored
+            s.node
+            for job in jobs
+            for s in job.problem.stages
+            if s.role is not Role.SCATTER and s.node in job.problem.stored
         ]
         return Launch(source, list(dict.fromkeys(creates)), report)
 
@@ -226,10 +246,11 @@ def make_plan(
     properties: Properties,
     misaligned: Collection[int] = (),
     chooser: Chooser | None = None,
+    options: Options | None = None,
 ) -> Plan:
-    planner = _Planner(graph, device, properties, misaligned, chooser)
+    planner = _Planner(graph, device, properties, misaligned, chooser, options or Options().with_torch_settings())
     planner.fuse()
     steps = planner.steps()
     called = {step for step in steps if isinstance(step, Node)}
-    external = {node: reason for node, reason in planner.prepared.external.items() if node in called}
-    return Plan(planner.prepared.graph, steps, external, planner.prepared.aliases)
+    external = {node: reason for node, reason in planner.legalized.extern_calls.items() if node in called}
+    return Plan(planner.legalized.graph, steps, external, planner.legalized.aliases)

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from executors.fusion.stage import Access, Stage
+from executors.fusion.stage import Access, Role, Stage
 from executors.lowering.index import ZERO, Axis
+from executors.lowering.terms import Coverage
+from executors.passes import thresholds
+from executors.passes.thresholds import MIN_RUN, is_poor_run
 
-LARGE = 2**16  # elements; below this a launch costs more than any poor order of access
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
-HELD_ACROSS = 512  # the longest row across the memory order that a block keeps in registers
 MANY_ROWS = 64  # that share their columns' operands, and are then enough to lie side by side in a block
 LONG_RUN = 16384  # elements that fill their blocks, however the last is left
-SHORT_RUN = 128  # elements; a shorter run that is no multiple of 4 wastes much of each access
-MIN_SEGMENT = 32  # elements that a segment sum must cover for its slots to cost little
 
 
 class Refusal(Exception):
@@ -26,29 +25,33 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Spaces:
+class Domain:
     """Each space lists its axes outermost first."""
 
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     lead: Access  # the access whose memory order the kernel follows
-    across: bool = False  # whether memory runs along the rows rather than along the inner axes
+    outer: bool = False  # whether memory runs along the rows rather than along the inner axes
     transposed: bool = False  # whether it runs along the last row axis for some other large read
 
-    def partial_form(self, stage: Stage) -> str:
+    def coverage(self, stage: Stage) -> Coverage:
         """column: down the rows, by each thread. tile: along a block's part of a row. segment: by a few lanes."""
         reduced = stage.reduced
         if self.transposed:
-            return "column"
+            return Coverage.COLUMN
         if reduced.issuperset(self.inner):
-            return "tile"
-        return "column" if self.rows and reduced.issuperset(self.rows) and not self.by_segment(stage) else "segment"
+            return Coverage.TILE
+        return (
+            Coverage.COLUMN
+            if self.rows and reduced.issuperset(self.rows) and not self.sums_subrows(stage)
+            else Coverage.SUBROW
+        )
 
-    def by_segment(self, stage: Stage) -> bool:
-        return extent(self.segment(stage)) % MIN_SEGMENT == 0 and not stage.reduced.issuperset(self.rows)
+    def sums_subrows(self, stage: Stage) -> bool:
+        return extent(self.subrow(stage)) % MIN_RUN == 0 and not stage.reduced.issuperset(self.rows)
 
-    def segment(self, stage: Stage) -> tuple[Axis, ...]:
+    def subrow(self, stage: Stage) -> tuple[Axis, ...]:
         """The last inner axes, as far as the stage sums over them."""
         return _trailing(self.inner, stage.reduced)
 
@@ -60,11 +63,6 @@ def extent(axes: Sequence[Axis] | frozenset[Axis]) -> int:
 def _trailing(axes: Sequence[Axis], among: frozenset[Axis]) -> tuple[Axis, ...]:
     """The last of `axes`, as far back as all are `among` these."""
     return tuple(itertools.takewhile(among.__contains__, reversed(axes)))[::-1]
-
-
-def is_poor_run(length: int) -> bool:
-    """Whether a reduction over many such runs had better treat them as columns."""
-    return length < MIN_SEGMENT or (length < SHORT_RUN and length % 4 != 0)
 
 
 def _rolled(axes: frozenset[Axis]) -> frozenset[Axis]:
@@ -83,17 +81,17 @@ def _order(axes: frozenset[Axis], lead: Access, stage: Stage) -> list[Axis]:
     return sorted((axis for axis in logical if axis in axes), key=lambda axis: -abs(strides.get(axis, 2**62)))
 
 
-def divide(stages: Sequence[Stage]) -> Spaces:
+def find_domain(stages: Sequence[Stage]) -> Domain:
     axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
-    if stages[0].kind == "scan":  # it has a kernel to itself
+    if stages[0].role is Role.SCAN:  # it has a kernel to itself
         (scan,) = stages
         order = _order(axes, scan.write, scan)
         along = scan.point[scan.node.args[1]].axes
         others, scanned = (tuple(axis for axis in order if (axis in along) is kind) for kind in (False, True))
-        return Spaces((), others, scanned, scan.write, across=order[-1] not in along)
+        return Domain((), others, scanned, scan.write, outer=order[-1] not in along)
     full = [stage for stage in stages if _rolled(stage.axes) == axes]
-    reductions = [stage for stage in stages if stage.kind == "reduce"]
-    partials = [stage for stage in stages if stage.kind == "partial"]
+    reductions = [stage for stage in stages if stage.role is Role.REDUCE]
+    partials = [stage for stage in stages if stage.role is Role.PARTIAL]
     reduced = _rolled(reductions[0].reduced) if reductions else frozenset()
     if not full or any(_rolled(s.reduced) != reduced or _rolled(s.axes) != axes for s in reductions):
         raise Refusal("their reductions run over different axes")
@@ -101,10 +99,10 @@ def divide(stages: Sequence[Stage]) -> Spaces:
         raise Refusal("one reduces over the parts of the other's cat")
     for stage in stages:
         own = _rolled(stage.axes)
-        if own != axes and not (reductions and own == axes - reduced and stage.kind in ("value", "update")):
+        if own != axes and not (reductions and own == axes - reduced and stage.role in (Role.VALUE, Role.UPDATE)):
             raise Refusal("their shapes differ by more than a reduced row")
-    produced = {stage.node for stage in stages if stage.kind != "update"}
-    writes = [stage.write for stage in full if stage.kind in ("value", "update")]
+    produced = {stage.node for stage in stages if stage.role is not Role.UPDATE}
+    writes = [stage.write for stage in full if stage.role in (Role.VALUE, Role.UPDATE)]
     reads = [read for stage in stages for read in stage.reads if read.buffer not in produced and read.elements]
     candidates = [*reads, *writes] if reductions or partials or not writes else writes
     nowhere = Access(full[0].node, ZERO, 0)
@@ -112,7 +110,7 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     order = _order(axes, lead, full[0])
     if reductions and not partials and reductions[0].write.nbytes > lead.nbytes:  # as in all distances between points
         order = _order(axes - reduced, reductions[0].write, full[0]) + _order(reduced, lead, full[0])
-    large = extent(axes) >= LARGE
+    large = extent(axes) >= thresholds.LARGE
     if large and len({unit_axis(write) for write in writes} - {None}) > 1:
         raise Refusal("their results lie in different memory orders")
     if not reductions and not partials:
@@ -124,25 +122,29 @@ def divide(stages: Sequence[Stage]) -> Spaces:
     if tiles:
         return tiles
     beside = [read for stage in full if not stage.reduced for read in stage.reads if read.buffer not in produced]
-    if large and (turned := _tiles(order, lead, beside)) and extent(turned.rows) >= MIN_SEGMENT:
+    if large and (turned := _tiles(order, lead, beside)) and extent(turned.rows) >= MIN_RUN:
         raise Refusal("one reads an operand that is transposed against the other's rows")
     divided = _arranged(order, lead, *_reduction_spaces(order, reduced, partials))
     _check_partials(divided, partials, bool(reductions))
-    odd_columns = extent(divided.inner) % 4 and "column" in map(divided.partial_form, partials)
-    if large and odd_columns and any(r.is_draw for stage in full if stage.kind != "partial" for r in stage.reads):
+    odd_columns = extent(divided.inner) % 4 and Coverage.COLUMN in map(divided.coverage, partials)
+    if (
+        large
+        and odd_columns
+        and any(r.is_random for stage in full if stage.role is not Role.PARTIAL for r in stage.reads)
+    ):
         raise Refusal("column sums of this width would make it draw its random numbers one by one")
     return divided
 
 
-def _arranged(order: list[Axis], lead: Access, rows: frozenset[Axis], inner: frozenset[Axis]) -> Spaces:
+def _arranged(order: list[Axis], lead: Access, rows: frozenset[Axis], inner: frozenset[Axis]) -> Domain:
     def ordered(space: frozenset[Axis]) -> tuple[Axis, ...]:
         return tuple(axis for axis in order if axis in space)
 
     across = bool(inner) and order[-1] not in inner
-    return Spaces(ordered(frozenset(order) - rows - inner), ordered(rows), ordered(inner), lead, across)
+    return Domain(ordered(frozenset(order) - rows - inner), ordered(rows), ordered(inner), lead, across)
 
 
-def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) -> Spaces:
+def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) -> Domain:
     """Large work is flat, unless tiles, rows or runs would spare it loads."""
     if tiles := _tiles(order, lead, reads):
         return tiles
@@ -162,7 +164,7 @@ def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) ->
     return _arranged(order, lead, frozenset(), axes)
 
 
-def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Spaces | None:
+def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Domain | None:
     """Transposed spaces, if a large read runs across the order of `lead`."""
     for read in sorted(reads, key=lambda a: -a.nbytes):
         along = unit_axis(read)
@@ -177,7 +179,7 @@ def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Spaces |
 
 def _summing_tiles(
     axes: frozenset[Axis], reads: list[Access], writes: list[Access], partials: list[Stage]
-) -> Spaces | None:
+) -> Domain | None:
     """Transposed spaces whose rows are summed, if the sums read in two orders. At best they follow the writes."""
     common, found = axes.intersection(*(stage.reduced for stage in partials)), []
     leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
@@ -185,13 +187,13 @@ def _summing_tiles(
     for lead in leads.values():
         if tiles := _tiles(_order(axes, lead, partials[0]), lead, crossing):
             rows = _trailing(tiles.rows, common)
-            if extent(rows) >= MIN_SEGMENT <= 2 * extent(tiles.inner):
+            if extent(rows) >= MIN_RUN <= 2 * extent(tiles.inner):
                 found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
     written = {unit_axis(write) for write in writes}
     return max(found, key=lambda tiles: (tiles.inner[-1] in written, tiles.inner[-1] not in common), default=None)
 
 
-def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> Spaces:
+def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> Domain:
     """Tiles whose inner axes are contiguous in `lead`, and whose rows are contiguous in `read`."""
 
     def run(access: Access, taken: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -203,7 +205,7 @@ def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> S
 
     inner = run(lead, [along]) or (order[-1],)
     rows = run(read, inner)
-    return Spaces(tuple(a for a in order if a not in inner and a not in rows), rows, inner, lead, transposed=True)
+    return Domain(tuple(a for a in order if a not in inner and a not in rows), rows, inner, lead, transposed=True)
 
 
 def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: list[Stage]) -> tuple:
@@ -221,20 +223,20 @@ def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: lis
     return rows, axes - rows
 
 
-def _check_partials(spaces: Spaces, partials: list[Stage], beside_rows: bool) -> None:
+def _check_partials(domain: Domain, partials: list[Stage], beside_rows: bool) -> None:
     for stage in partials:
-        is_column = spaces.partial_form(stage) == "column" and stage.reduced.isdisjoint(spaces.inner)
-        if spaces.across and beside_rows and is_column and extent(spaces.inner) <= HELD_ACROSS:
+        is_column = domain.coverage(stage) == Coverage.COLUMN and stage.reduced.isdisjoint(domain.inner)
+        if domain.outer and beside_rows and is_column and extent(domain.inner) <= thresholds.MAX_OUTER_ROW:
             continue
-        if spaces.across or not spaces.inner:
+        if domain.outer or not domain.inner:
             if len(partials) > 1 and len({s.reduced for s in partials}) > 1 or beside_rows:
                 raise Refusal("their sums share no axis to run along")
             continue
-        form = spaces.partial_form(stage)
-        if form == "segment" and not spaces.by_segment(stage):
+        form = domain.coverage(stage)
+        if form is Coverage.SUBROW and not domain.sums_subrows(stage):
             raise Refusal("one sums over axes that the other's rows cut across")
-        if form == "column" and beside_rows and spaces.batch and is_poor_run(extent(spaces.inner)):
+        if form is Coverage.COLUMN and beside_rows and domain.batch and is_poor_run(extent(domain.inner)):
             raise Refusal("the rows that share column sums are short and far apart")
-        whole_rows = beside_rows or any(spaces.partial_form(other) == "tile" for other in partials)
-        if form == "column" and whole_rows and extent(spaces.inner) > MAX_COLUMNS:
+        whole_rows = beside_rows or any(domain.coverage(other) == Coverage.TILE for other in partials)
+        if form is Coverage.COLUMN and whole_rows and extent(domain.inner) > MAX_COLUMNS:
             raise Refusal("the row is too long to keep its column sums in registers")

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from executors.fusion.domain import Refusal, divide, extent
+from executors.fusion.domain import Refusal, extent, find_domain
 from executors.fusion.materialize import MAX_OPERATIONS, MAX_READS
-from executors.fusion.stage import Access, Axes, Stage, analyse
+from executors.fusion.stage import Access, Axes, Role, Stage, analyse
 from executors.lowering.index import Axis, Index
-from executors.passes.legalize import PARTIAL
+from executors.passes.split_reductions import PARTIAL
 from prims.graph import INPUT, Node, Update
 
 
@@ -37,7 +37,7 @@ class Group:
         return group
 
     def accesses(self) -> list[Access]:
-        writes = [stage.write for stage in self.stages if stage.kind in ("value", "reduce")]
+        writes = [stage.write for stage in self.stages if stage.role in (Role.VALUE, Role.REDUCE)]
         return writes + [read for stage in self.stages for read in stage.reads]
 
 
@@ -99,23 +99,23 @@ class _Alignment:
 
 def _check_dataflow(stages: list[Stage]) -> None:
     """Inside a kernel, a thread sees only what it computed itself."""
-    producers = {stage.node: stage for stage in stages if stage.kind != "update"}
+    producers = {stage.node: stage for stage in stages if stage.role is not Role.UPDATE}
     for stage in stages:
         for read in stage.reads:
             producer = producers.get(read.buffer)
-            if producer and producer.kind in ("partial", "scatter"):
+            if producer and producer.role in (Role.PARTIAL, Role.SCATTER):
                 raise Refusal("it needs the finished result of all blocks")
             if producer and read.index != producer.write.index:
                 raise Refusal("it reads the other's result at other positions than those computed")
-    domain = frozenset().union(*(stage.axes for stage in stages))
-    for update in (stage for stage in stages if stage.kind == "update"):
+    all_axes = frozenset().union(*(stage.axes for stage in stages))
+    for update in (stage for stage in stages if stage.role is Role.UPDATE):
         write = update.write
         for stage in stages:
             for read in stage.reads:
                 if storage_of(read.buffer) != storage_of(write.buffer):
                     continue
-                used = any(r.buffer is stage.node for s in stages if s.kind != "update" for r in s.reads)
-                shared = update.axes != domain and (stage.axes != update.axes or used)
+                used = any(r.buffer is stage.node for s in stages if s.role is not Role.UPDATE for r in s.reads)
+                shared = update.axes != all_axes and (stage.axes != update.axes or used)
                 if shared or (read.buffer, read.index) != (write.buffer, write.index):
                     raise Refusal("it overwrites an input that other threads still read")
                 if any(other.checks for other in stages):  # a spare thread repeats a load, and might check a new value
@@ -132,17 +132,19 @@ class Fuser:
 
     def add(self, work: Stage | Node | Update) -> Group:
         """Adds work, after all that it reads. Updates come last, as they follow every read of what they overwrite."""
-        if isinstance(work, Stage) and work.kind == "partial" and work.node.args[:3] in self._accumulators:
+        if isinstance(work, Stage) and work.role is Role.PARTIAL and work.node.args[:3] in self._accumulators:
             group = self._producers[work.node] = self._accumulators[work.node.args[:3]]
             group.stages.append(replace(group.stages[0], node=work.node, target=work.node))
             return group
         if isinstance(work, Stage):
             group, node = Group([analyse(work, self.in_memory, self.device, self.axes)]), work.node
-            reads = [read.buffer for read in group.stages[0].reads] + [node] * (work.kind == "scatter")
-            group.closed = work.kind in ("scatter", "scan") or (work.kind == "value" and node.prim.name == "scatter")
-            if work.kind == "partial":
+            reads = [read.buffer for read in group.stages[0].reads] + [node] * (work.role is Role.SCATTER)
+            group.closed = work.role in (Role.SCATTER, Role.SCAN) or (
+                work.role is Role.VALUE and node.prim.name == "scatter"
+            )
+            if work.role is Role.PARTIAL:
                 self._accumulators[node.args[:3]] = group
-            target = work.target if work.kind == "update" else None
+            target = work.target if work.role is Role.UPDATE else None
         else:
             group = Group([], work, closed=True)
             target, node = work if isinstance(work, Update) else (None, work)
@@ -174,11 +176,11 @@ class Fuser:
             if group.closed:
                 continue
             size = max(extent(stage.axes) for stage in group.stages)
-            share = 32 if all(stage.kind == "value" for stage in group.stages) else 4
+            share = 32 if all(stage.role is Role.VALUE for stage in group.stages) else 4
             for buffer, read in {read.buffer: read for stage in group.stages for read in stage.reads}.items():
                 if buffer in self._producers:
                     pairs.append((2 * read.nbytes, self._producers[buffer], group))
-                if read.elements * share >= size or read.is_draw:  # or of one seed
+                if read.elements * share >= size or read.is_random:  # or of one seed
                     shared = self._producers[buffer].current if buffer.prim is PARTIAL else buffer
                     pairs += [(read.nbytes, other, group) for other in readers[shared][-3:]]
                     readers[shared].append(group)
@@ -227,7 +229,7 @@ class Fuser:
         if extent([axis for axis in frozenset().union(*(s.axes for s in stages)) if axis.unrolled]) > 8:
             raise Refusal("the kernel would be too long")
         _check_dataflow(stages)
-        divide(stages)
+        find_domain(stages)
         a.stages, b.merged_into = stages, a
         a.after = {group.current for group in a.after | b.after} - {a}
         a.refusals |= b.refusals

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import prims
-from executors.passes.legalize import Prepared
+from executors.passes.legalize import Legalized
 from prims.graph import INPUT, Node
 from prims.prim import Kind, Spec
 
@@ -21,8 +21,8 @@ _COSTLY = {
 
 
 @dataclass
-class Boundaries:
-    stored: list[Node]  # computed by kernels, in the graph's order
+class Materialization:
+    nodes: list[Node]  # computed by kernels, in the graph's order
     required: set[Node]  # those that something other than a kernel reads
     guessed: set[Node]  # those that are stored only because their users may end up in several kernels
 
@@ -65,19 +65,21 @@ def _takes_windows(gather: Node) -> bool:
     return len(gather.shape) > len(source.shape) and gather.numel >= max(1.5 * source.numel, 2**16)
 
 
-def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wanted: Collection[Node] = ()) -> Boundaries:
+def choose_materialized(
+    legalized: Legalized, unshared: Collection[Node] = (), wanted: Collection[Node] = ()
+) -> Materialization:
     """A first plan has shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
-    graph, external = prepared.graph, prepared.external
+    graph, external = legalized.graph, legalized.extern_calls
     given = {*external, *(node for node in graph.nodes if node.prim is INPUT)}
     required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
-    stored = required | prepared.forced | set(wanted) | {value for _, value in graph.updates}
+    stored = required | legalized.forced | set(wanted) | {value for _, value in graph.updates}
     users: dict[Node, set[Node]] = defaultdict(set)
     spread: set[Node] = set()  # broadcast or gathered to a multiple of their size
     elementwise = (node for node in graph.nodes if node.prim.kind is Kind.ELEMENTWISE)
     crossed = {operand for node in elementwise if node.spec.strides[-1:] != (1,) for operand in node.operands}
     for node in graph.nodes:
         if node.prim in (prims.scatter, prims.scan) or (
-            node.prim.kind is Kind.REDUCTION and node not in prepared.unrolled
+            node.prim.kind is Kind.REDUCTION and node not in legalized.unrolled
         ):
             stored.add(node)
         if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node, node not in crossed):
@@ -87,7 +89,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
         if node.prim.kind is not Kind.VIEW:
             for operand in node.operands:
                 users[operand.root].add(node)
-    demand = _demand(graph.nodes, stored | given, prepared.unrolled)
+    demand = _demand(graph.nodes, stored | given, legalized.unrolled)
     shared: dict[Node, float] = {}
     for node, its_users in users.items():
         if len(its_users) > 1 and node not in given:
@@ -116,7 +118,7 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
         for root in roots:
             inlined[node] |= inlined[root]
         views = len({operand for operand in node.operands if operand.root is not operand})
-        fanout = node.args[0].numel // max(node.numel, 1) if node in prepared.unrolled else max(views, 1)
+        fanout = node.args[0].numel // max(node.numel, 1) if node in legalized.unrolled else max(views, 1)
         weight[node] = max((weight[root] for root in roots), default=1) * (fanout if len(set(roots)) == 1 else 1)
         if (node.prim in _COSTLY and node.dtype.is_floating_point) or not costly.isdisjoint(roots):
             costly.add(node)
@@ -135,4 +137,4 @@ def choose_boundaries(prepared: Prepared, unshared: Collection[Node] = (), wante
         elif 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes and node not in unshared:
             keep(node)
             guessed.add(node)
-    return Boundaries([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)
+    return Materialization([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)

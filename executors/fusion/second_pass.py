@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 import prims
-from executors.fusion import domain
-from executors.fusion.domain import divide, extent, unit_axis
+from executors.fusion.domain import extent, find_domain, unit_axis
 from executors.fusion.groups import Fuser, Group
-from executors.fusion.stage import Access, Stage
+from executors.fusion.stage import Access, Role, Stage
 from executors.lowering.index import Axis
+from executors.passes import thresholds
 from prims.graph import Node, ancestors
 from prims.prim import Kind
 
@@ -15,7 +15,7 @@ _HIDDEN_OPERATIONS = 24  # for each element, that a kernel can add while it wait
 
 
 def _large_reads(stage: Stage) -> list[Access]:
-    return [read for read in stage.reads if read.elements >= max(extent(stage.axes), domain.LARGE)]
+    return [read for read in stage.reads if read.elements >= max(extent(stage.axes), thresholds.LARGE)]
 
 
 def _orders(stage: Stage) -> set[Axis]:
@@ -31,7 +31,7 @@ def not_worth_storing(fuser: Fuser, guessed: set[Node]) -> set[Node]:
             readers[read.buffer].add(group)
     result = set()
     for home in fuser.live():
-        for stage in (stage for stage in home.stages if stage.kind == "value" and stage.node in guessed):
+        for stage in (stage for stage in home.stages if stage.role is Role.VALUE and stage.node in guessed):
             others, alone = readers[stage.node] - {home}, len(home.stages) == 1
             storing = stage.node.nbytes * (1 + len(others)) + sum(read.nbytes for read in stage.reads) * alone
             again = sum(read.nbytes * len(others - readers[read.buffer]) for read in stage.reads)
@@ -56,12 +56,12 @@ def _meeting_point(nodes: list[Node], large: list[Access]) -> list[Node]:
     return sorted(mixed, key=lambda node: node.dtype.itemsize)[:1]
 
 
-def worth_turning(fuser: Fuser) -> set[Node]:
+def worth_transposing(fuser: Fuser) -> set[Node]:
     """Where a reduction would read its large operands in two memory orders, the nodes to store so that it need not."""
     result: set[Node] = set()
     for group in fuser.live():
-        for stage in (stage for stage in group.stages if stage.kind in ("reduce", "partial")):
-            if len(orders := _orders(stage)) > 1 and not divide(group.stages).transposed:
+        for stage in (stage for stage in group.stages if stage.role in (Role.REDUCE, Role.PARTIAL)):
+            if len(orders := _orders(stage)) > 1 and not find_domain(group.stages).transposed:
                 nodes = ancestors(stage.sources, fuser.in_memory)
                 inlined = [node for node in nodes if not fuser.in_memory(node)]
                 copies = [n for n in inlined if n.prim is prims.clone and _innermost(n.args[0]) - _innermost(n)]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from math import gcd, prod
 
@@ -10,9 +11,10 @@ import torch
 
 import prims
 from executors.lowering.index import ZERO, Axis, Index, Quotient, linear
-from executors.lowering.terms import Term, loaded_terms, reachable
+from executors.lowering.terms import Op, Term, loaded_terms, reachable
 from executors.lowering.values import Lowering, Point, address
-from executors.passes.legalize import FINISH, PARTIAL
+from executors.passes.legalize import Legalized
+from executors.passes.split_reductions import FINISH, PARTIAL
 from prims.graph import Node
 from prims.prim import Kind
 
@@ -32,7 +34,7 @@ class Access:
         return self.elements * self.buffer.dtype.itemsize
 
     @property
-    def is_draw(self) -> bool:
+    def is_random(self) -> bool:
         """Whether it stands for random numbers, drawn from a seed."""
         return not self.elements and bool(self.index.terms)
 
@@ -41,14 +43,20 @@ def access(buffer: Node, index: Index) -> Access:
     return Access(buffer, index, min(buffer.numel or 2**62, prod(axis.extent for axis in index.axes)))
 
 
+class Role(Enum):
+    """What a stage makes. Each comment names the tensor that the stage's `point` indexes."""
+
+    VALUE = "value"  # the node itself
+    REDUCE = "reduce"  # its operand
+    PARTIAL = "partial"  # its operand; this is the first half of a split reduction
+    SCAN = "scan"  # its operand
+    SCATTER = "scatter"  # its source; a value stage has copied the base before
+    UPDATE = "update"  # the target, which is an input
+
+
 @dataclass(frozen=True)
 class Stage:
-    """`kind` is one of these, and `point` indexes the tensor that follows it:
-
-    value: the node itself    reduce, partial, scan: its operand    scatter: its source    update: the target
-    """
-
-    kind: str
+    role: Role
     node: Node
     target: Node  # what is written: the node, or for an update a view of an input
     point: Point = ()
@@ -62,7 +70,7 @@ class Stage:
 
     @property
     def dims(self) -> tuple[int, ...]:
-        if self.kind not in ("reduce", "partial"):
+        if self.role not in (Role.REDUCE, Role.PARTIAL):
             return ()
         return (0,) if self.node.prim is FINISH else self.node.args[1]
 
@@ -73,9 +81,9 @@ class Stage:
     @property
     def sources(self) -> tuple[Node, ...]:
         """The tensors that `point` indexes."""
-        if self.kind in ("value", "update"):
+        if self.role in (Role.VALUE, Role.UPDATE):
             return (self.node,)
-        if self.kind == "scatter" or self.node.prim is FINISH:
+        if self.role is Role.SCATTER or self.node.prim is FINISH:
             return self.node.args[2] if self.node.prim is FINISH else (self.node.args[2],)
         return (self.node.args[0],)
 
@@ -83,7 +91,7 @@ class Stage:
     def write(self) -> Access:
         """For a partial, within one slot. A scatter has none that is known."""
         kept = tuple(index for dim, index in enumerate(self.point) if dim not in self.dims)
-        if self.kind == "partial":
+        if self.role is Role.PARTIAL:
             return access(self.node, linear(kept, self.node.spec.strides[1:]))
         return access(self.target.root, address(self.target, kept))
 
@@ -96,7 +104,7 @@ class Stage:
     def terms(self, lowering: Lowering, values: Values) -> list[Term]:
         """What it stores or accumulates, with unrolled axes at these values."""
         point = tuple(index.replace(values) for index in self.point)
-        if self.kind != "value":
+        if self.role is not Role.VALUE:
             return [lowering.value(source, point) for source in self.sources]
         if self.node.prim is prims.scatter:
             return [lowering.value(self.node.args[0], point)]
@@ -138,11 +146,11 @@ def _division_split(indices: list[Index], axes: Axes) -> Values | None:
 
 def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | None:
     """A split that writes out the equal parts of a cat, so that one thread computes them all from shared loads."""
-    if stage.kind == "scan" or any(axis.unrolled for axis in stage.axes):
+    if stage.role is Role.SCAN or any(axis.unrolled for axis in stage.axes):
         return None
     grain: dict[Axis, int] = {}
     for term in terms:
-        if term.op == "inside" and list(term.index.terms.values()) == [1] and term.index.is_affine:
+        if term.op == Op.INSIDE and list(term.index.terms.values()) == [1] and term.index.is_affine:
             (axis,) = term.index.axes
             grain[axis] = gcd(grain.get(axis, axis.extent), term.index.constant, term.detail)
     for axis, inner in grain.items():
@@ -154,9 +162,9 @@ def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | No
 def _sharing_split(stage: Stage, terms: list[Term], lower: Callable[[Stage], list[Term]], axes: Axes) -> Values | None:
     """Writes out a short axis along which much of the work is the same, as it is within a pooling window."""
     points = prod(axis.extent for axis in stage.axes)
-    if stage.kind not in ("value", "partial") or len(terms) < _MUCH_WORK or points < _MANY_POINTS:
+    if stage.role not in (Role.VALUE, Role.PARTIAL) or len(terms) < _MUCH_WORK or points < _MANY_POINTS:
         return None
-    accesses = [stage.write, *(access(term.detail, term.index) for term in terms if term.op == "load")]
+    accesses = [stage.write, *(access(term.detail, term.index) for term in terms if term.op == Op.LOAD)]
     large = [a.index for a in accesses if 16 * a.elements >= points]
     in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(factor) < 8}
 
@@ -176,14 +184,14 @@ def _sharing_split(stage: Stage, terms: list[Term], lower: Callable[[Stage], lis
 def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.device, axes: Axes) -> Stage:
     """Gives a stage its axes, split until its reads need as few divisions and selections as they can."""
     shape = enumerate(stage.sources[0].shape)
-    keeps = (0,) if stage.node.prim is FINISH and stage.kind == "reduce" else ()  # even a single slot is a row
+    keeps = (0,) if stage.node.prim is FINISH and stage.role is Role.REDUCE else ()  # even a single slot is a row
     stage = replace(stage, point=tuple(axes.new(n).index if n > 1 or dim in keeps else ZERO for dim, n in shape))
 
     def lower(stage: Stage) -> list[Term]:
         lowering, ends = Lowering(in_memory, device), []
         for values in assignments(stage.axes):
             ends += stage.terms(lowering, values)
-            if stage.kind == "scatter":
+            if stage.role is Role.SCATTER:
                 point = tuple(index.replace(values) for index in stage.point)
                 ends += loaded_terms(lowering.scatter_address(stage.node, point))
         return reachable(ends)
@@ -195,18 +203,23 @@ def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.devic
         if split is None:
             break
         stage = stage.renamed(split)
-    reads = {access(term.detail, term.index): None for term in terms if term.op == "load"}
+    reads = {access(term.detail, term.index): None for term in terms if term.op == Op.LOAD}
     for term in terms:
-        if term.op == "host":
+        if term.op == Op.HOST:
             reads[Access(term.detail[0], ZERO, 0)] = None
-        elif term.op == "random":
+        elif term.op == Op.RANDOM:
             reads[Access(term.detail.seed, term.index, 0)] = None
-    return replace(stage, reads=tuple(reads), operations=len(terms), checks=any(t.op == "checked" for t in terms))
+    return replace(stage, reads=tuple(reads), operations=len(terms), checks=any(t.op == Op.CHECKED for t in terms))
 
 
-def stages_of(node: Node, unrolled: set[Node]) -> list[Stage]:
-    if node.prim is prims.scatter:
-        return [Stage("value", node, node), Stage("scatter", node, node)]
-    if node.prim.kind is Kind.REDUCTION and node not in unrolled:
-        return [Stage("partial" if node.prim is PARTIAL else "reduce", node, node)]
-    return [Stage("scan" if node.prim is prims.scan else "value", node, node)]
+def stages_of(node: Node, legalized: Legalized) -> list[Stage]:
+    """The stages that compute a materialized node. A scatter first copies its base, unless it works in place."""
+    if node in legalized.aliases:
+        roles = [Role.SCATTER]
+    elif node.prim is prims.scatter:
+        roles = [Role.VALUE, Role.SCATTER]
+    elif node.prim.kind is Kind.REDUCTION and node not in legalized.unrolled:
+        roles = [Role.PARTIAL if node.prim is PARTIAL else Role.REDUCE]
+    else:
+        roles = [Role.SCAN if node.prim is prims.scan else Role.VALUE]
+    return [Stage(role, node, node) for role in roles]

@@ -12,8 +12,9 @@ import torch
 
 import prims
 from executors.lowering.index import ZERO, Index, Loaded, coordinates, linear
-from executors.lowering.terms import Draw, Term, loaded_terms, reachable
-from executors.passes.precision import QUICK_SHARED_DIV, SHARED_DIV
+from executors.lowering.terms import Op, Sample, Term, loaded_terms, reachable
+from executors.passes.accumulators import FOLDS
+from executors.passes.precision import APPROXIMATE_SHARED_DIV, SHARED_DIV
 from prims import philox
 from prims.graph import Node
 from prims.layout import contiguous_strides
@@ -21,7 +22,6 @@ from prims.prim import Kind
 
 Point = tuple[Index, ...]
 Rule = Generator[tuple[Node, Point, Term | None], Term, Term]
-FOLDS = {"sum": prims.add, "prod": prims.mul, "amax": prims.maximum, "amin": prims.minimum}  # each joins two elements
 _INDEX_LIMIT = 2**30  # index arithmetic may be done in 32 bits
 
 
@@ -34,10 +34,6 @@ def operand_point(point: Point, dims: tuple[int, ...], reduced: Point) -> Point:
     """A reduction's result index, with `reduced` put in at `dims`."""
     kept, given = iter(point), dict(zip(dims, reduced))
     return tuple(given[dim] if dim in given else next(kept) for dim in range(len(point) + len(dims)))
-
-
-def can_unroll(node: Node) -> bool:
-    return node.prim.name in FOLDS
 
 
 class Lowering:
@@ -68,10 +64,10 @@ class Lowering:
 
     def number(self, value: Any, dtype: torch.dtype, site: Any = None) -> Term:
         """Floats are kernel arguments. Those of two sites stay apart, so the source never depends on their values."""
-        return self.term("number", dtype, detail=value, key=(repr(value), site if isinstance(value, float) else None))
+        return self.term(Op.NUMBER, dtype, detail=value, key=(repr(value), site if isinstance(value, float) else None))
 
     def position(self, index: Index) -> Term:
-        term = self.term("index", torch.int64, index=index)
+        term = self.term(Op.INDEX, torch.int64, index=index)
         self._positions[term] = index
         return term
 
@@ -107,8 +103,8 @@ class Lowering:
         root = node.root
         if self.in_memory(root):
             if root.spec.device != self.device:
-                return self.term("host", node.dtype, detail=(root, address(node, point).constant))
-            return self.term("load", node.dtype, detail=root, index=address(node, point), mask=mask)
+                return self.term(Op.HOST, node.dtype, detail=(root, address(node, point).constant))
+            return self.term(Op.LOAD, node.dtype, detail=root, index=address(node, point), mask=mask)
         if self.reductions and root.prim.kind is Kind.REDUCTION:
             held = self.reductions.get((root, address(node, point).replace({})))
             if held is not None:
@@ -131,11 +127,11 @@ class Lowering:
                 elif not isinstance(arg, torch.dtype):
                     terms.append(self.number(arg, dtype, (node, place)))
             if hasattr(prim, "cuda_source"):
-                return self.term("custom", node.dtype, *terms, detail=prim)
-            if prim in (SHARED_DIV, QUICK_SHARED_DIV):
+                return self.term(Op.CUSTOM, node.dtype, *terms, detail=prim)
+            if prim in (SHARED_DIV, APPROXIMATE_SHARED_DIV):
                 scale = self.term("divisor_scale", dtype, terms[1])
                 a, b = (self.term("mul", dtype, term, scale) for term in terms)
-                if prim is QUICK_SHARED_DIV:
+                if prim is APPROXIMATE_SHARED_DIV:
                     return self.term("mul", dtype, a, self.term("quick_reciprocal", dtype, b))
                 return self.term("divide_by", dtype, a, b, self.term("div", dtype, self.number(1, dtype), b))
             return self._fold_index(prim.name, node.dtype, terms) or self.term(prim.name, node.dtype, *terms)
@@ -154,14 +150,16 @@ class Lowering:
             return (yield from self._unroll(node, point, mask))
         return (yield from self._select(node, point, mask))
 
-    def _random(self, position: Index, dtype: torch.dtype, seed: Node, dealing: tuple = ()) -> Term:
-        if dealing in ((), philox.SHORT):
-            return self.term("random", dtype, detail=Draw(seed, 16 if dealing else 8 * dtype.itemsize), index=position)
-        stream, word = philox.dropout_place(position, *dealing[1:3])
-        return self.term("random", dtype, self.position(word), detail=Draw(seed, 32), index=stream)
+    def _random(self, position: Index, dtype: torch.dtype, seed: Node, layout: tuple = ()) -> Term:
+        if layout in ((), philox.SHORT):
+            return self.term(
+                Op.RANDOM, dtype, detail=Sample(seed, 16 if layout else 8 * dtype.itemsize), index=position
+            )
+        stream, word = philox.dropout_place(position, *layout[1:3])
+        return self.term(Op.RANDOM, dtype, self.position(word), detail=Sample(seed, 32), index=stream)
 
     def _as_index(self, term: Term) -> Index | None:
-        if term.op == "number" and type(term.detail) is int:
+        if term.op == Op.NUMBER and type(term.detail) is int:
             return ZERO + term.detail
         return self._positions.get(term)
 
@@ -188,7 +186,7 @@ class Lowering:
             term = yield tensor, point, mask
             index = self._as_index(term)
             if index is None or index.low < 0 or index.high >= size:
-                index = Index({Loaded(self.term("checked", torch.int64, term, detail=size, mask=mask), size): 1})
+                index = Index({Loaded(self.term(Op.CHECKED, torch.int64, term, detail=size, mask=mask), size): 1})
             target.append(index)
         return tuple(target)
 
@@ -200,7 +198,7 @@ class Lowering:
         oldest = min(check.number for check in checks)
         used = reachable([value], lambda term: term.number <= oldest)
         unused = [check for check in checks if check not in used]
-        return self.term("after", value.dtype, value, *unused) if unused else value
+        return self.term(Op.AFTER, value.dtype, value, *unused) if unused else value
 
     def _unroll(self, node: Node, point: Point, mask: Term | None) -> Rule:
         source, dims = node.args
@@ -240,7 +238,7 @@ class Lowering:
             condition = None
             for index, size in tests:
                 if index.low < 0 or index.high >= size:
-                    condition = self._both(condition, self.term("inside", torch.bool, detail=size, index=index))
+                    condition = self._both(condition, self.term(Op.INSIDE, torch.bool, detail=size, index=index))
             at = tuple(index.below(size) for index, size in zip(at, source.shape))
             term = yield source, at, self._both(mask, condition)
             if condition is None:

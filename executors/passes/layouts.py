@@ -1,23 +1,25 @@
 """The order in which each node's data arrives from memory, and the copies that bring operands into one order."""
 
-from collections.abc import Callable
 from itertools import compress
 from math import prod
 
 import prims
-from executors.fusion import domain
+from executors.passes import thresholds
+from executors.passes.legalize import Sweep
 from executors.passes.precision import distinct_shape
 from prims.graph import Graph, Node
 from prims.layout import Shape, dense_strides, memory_order
 from prims.prim import Kind, Spec
 
 _RUN = 8  # elements; a shorter run is read as a few windows, in whatever order
+_SMALL = 16  # an operand is small if it is broadcast to this many times its size
+_MAX_SOURCES = 16  # large tensors that are followed through one formula
 
 
-def read_order(graph: Graph) -> dict[Node, tuple[int, ...]]:
+def read_order(sweep: Sweep) -> dict[Node, tuple[int, ...]]:
     """For each node, the strides of the largest tensor that it is computed from: the order its data arrives in."""
     order: dict[Node, tuple[int, ...]] = {}
-    for node in graph.nodes:
+    for node in sweep.graph.nodes:
         if not isinstance(node.spec, Spec):
             continue
         order[node] = node.spec.strides
@@ -49,51 +51,75 @@ def _run_dim(shape: Shape, strides: Shape) -> int | None:
     return next((dim for dim, n in enumerate(shape) if strides[dim] == 1 and n >= _RUN), None)
 
 
-def small_copy(operand: Node, strides: Shape, wanted: Shape, make: Callable[..., Node]) -> Node | None:
-    """The distinct elements of a broadcast operand in the `wanted` order, if they arrive across it."""
+def _small_copy(operand: Node, strides: Shape, wanted: Shape, sweep: Sweep) -> Node:
+    """The operand, read from a copy of its distinct elements in the `wanted` order if they arrive across it."""
     shape = distinct_shape(operand)
     dim = _run_dim(shape, wanted)
-    if dim is None or 2 * strides[dim] <= _RUN or 16 * prod(shape) > operand.numel:
+    if dim is None or 2 * strides[dim] <= _RUN or _SMALL * prod(shape) > operand.numel:
+        return operand
+    distinct = operand
+    for dim, size in enumerate(shape):
+        if size < operand.shape[dim]:
+            distinct = sweep.make(prims.slice_in_dim, distinct, dim, 0, 1, 1)
+    copy = sweep.make(prims.clone, distinct, dense_strides(shape, memory_order(wanted)))
+    sweep.result.forced.add(copy)
+    return sweep.make(prims.broadcast_in_dim, copy, operand.shape, tuple(range(len(wanted))))
+
+
+def transpose_small_operands(old: Node, node: Node, sweep: Sweep) -> Node | None:
+    """Large elementwise work reads its broadcast operands in its own order."""
+    if node.prim.kind is not Kind.ELEMENTWISE or node.numel < _SMALL * thresholds.LARGE:
         return None
-    for dim in [dim for dim, n in enumerate(shape) if n < operand.shape[dim]]:
-        operand = make(prims.slice_in_dim, operand, dim, 0, 1, 1)
-    return make(prims.clone, operand, dense_strides(shape, memory_order(wanted)))
+    order = sweep.analysis(read_order)
+    orders = dict(zip(node.operands, (order[operand] for operand in old.operands)))
+    return node.with_operands(lambda operand: _small_copy(operand, orders[operand], order[old], sweep))
 
 
-def turn_operands(graph: Graph) -> Graph:
-    """Where a row is needed twice and some large operands lie across it, those are first copied into its order.
+def _large_sources(node: Node, sources: dict[Node, dict[Node, int]]) -> dict[Node, int]:
+    """The large tensors that a node combines, and the dim that each runs along. `sources` has its operands'."""
+    if node.prim.kind is Kind.ELEMENTWISE:
+        found = {source: dim for a in node.operands for source, dim in sources.get(a, {}).items()}
+        narrow = all(node.dtype.itemsize <= source.dtype.itemsize for source in found)
+        orders_meet = len(set(found.values())) > 1
+        if not (narrow and orders_meet) and len(found) <= _MAX_SOURCES:
+            return found
+    dim = _run_dim(node.shape, node.spec.strides)
+    return {node: dim} if dim is not None and distinct_shape(node) == node.shape else {}
 
-    If the two orders meet in a value that is as narrow as they are, storing that is cheaper; see `hindsight.py`.
-    """
-    sources: dict[Node, dict[Node, int]] = {}  # the large tensors that each node combines, and the dim each runs along
-    turned: dict[Node, Shape] = {}
+
+def _crossing_operands(graph: Graph) -> dict[Node, Shape]:
+    """The large tensors that lie across a row which is needed twice, and the strides to copy each into."""
+    sources: dict[Node, dict[Node, int]] = {}
+    crossing: dict[Node, Shape] = {}
     reused = broadcast_back(graph)
     for node in graph.nodes:
         if not isinstance(node.spec, Spec):
             continue
         if node.prim.kind is Kind.REDUCTION and node in reused:
-            found = sources.get(node.args[0], {})
-            if lead := next((source for source, dim in found.items() if dim in node.args[1]), None):
+            operand, dims = node.args
+            found = sources.get(operand, {})
+            if lead := next((source for source, dim in found.items() if dim in dims), None):
                 strides = dense_strides(lead.shape, memory_order(lead.spec.strides))
-                turned |= {source: strides for source, dim in found.items() if dim not in node.args[1]}
-        if node.numel < domain.LARGE:
-            continue
-        if node.prim.kind is Kind.ELEMENTWISE:
-            found = {source: dim for a in node.operands for source, dim in sources.get(a, {}).items()}
-            narrow = all(node.dtype.itemsize <= source.dtype.itemsize for source in found)
-            if not (narrow and len(set(found.values())) > 1 or len(found) > 16):
-                sources[node] = found
-                continue
-        if distinct_shape(node) == node.shape and (dim := _run_dim(node.shape, node.spec.strides)) is not None:
-            sources[node] = {node: dim}
+                crossing |= {source: strides for source, dim in found.items() if dim not in dims}
+        if node.numel >= thresholds.LARGE:
+            sources[node] = _large_sources(node, sources)
+    return crossing
+
+
+def transpose_large_operands(graph: Graph) -> Graph:
+    """Where a row is needed twice and some large operands lie across it, those are first copied into its order.
+
+    If the two orders meet in a value that is as narrow as they are, storing that is cheaper: see `second_pass.py`.
+    """
+    crossing = _crossing_operands(graph)
+    copies: dict[Node, Node] = {}
 
     def rule(old: Node, node: Node) -> Node:
         if node.prim.kind is not Kind.ELEMENTWISE:
             return node
         for before, operand in zip(old.operands, node.operands):
-            if before in turned and operand not in copies:
-                copies[operand] = Node(prims.clone, (operand, turned[before]), origin=node.origin)
+            if before in crossing and operand not in copies:
+                copies[operand] = Node(prims.clone, (operand, crossing[before]), origin=node.origin)
         return node.with_operands(lambda operand: copies.get(operand, operand))
 
-    copies: dict[Node, Node] = {}
-    return graph.rewrite(rule) if turned else graph
+    return graph.rewrite(rule) if crossing else graph

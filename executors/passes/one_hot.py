@@ -3,12 +3,11 @@
 Made by a comparison, such a row needs no memory, and its sum is its hot element.
 """
 
-from collections.abc import Callable
-
 import torch
 
 import prims
-from executors.lowering.values import FOLDS
+from executors.passes.accumulators import FOLDS
+from executors.passes.legalize import Sweep
 from executors.passes.precision import CASTS
 from prims.graph import Node
 
@@ -22,9 +21,11 @@ def _counts_along(node: Node, dim: int) -> bool:
     return root.prim is prims.iota and along and node.spec.offset == 0
 
 
-def one_hot_scatter(node: Node, make: Callable[..., Node]) -> Node | None:
+def one_hot_scatter(old: Node, node: Node, sweep: Sweep) -> Node | None:
     """`where(iota == label, hot, cold)`, if `node` scatters one element into each row of a constant."""
-    base, indices, source, combine = node.args
+    if node.prim is not prims.scatter:
+        return None
+    make, (base, indices, source, combine) = sweep.make, node.args
     base, is_cast = base.root, False
     while base.prim is prims.clone or base.prim in CASTS:
         base, is_cast = base.args[0].root, is_cast or base.prim in CASTS
@@ -44,14 +45,16 @@ def one_hot_scatter(node: Node, make: Callable[..., Node]) -> Node | None:
     return Node(prims.where, (test, hot, cold), node.spec, node.origin)
 
 
-def one_hot_sum(node: Node, make: Callable[..., Node]) -> Node | None:
+def one_hot_sum(old: Node, node: Node, sweep: Sweep) -> Node | None:
     """`sum(where(iota == label, hot, 0))` without the sum, if `node` is that. Casts may come between."""
-    source, dims = node.args
+    if node.prim is not prims.sum:
+        return None
+    make, (source, dims) = sweep.make, node.args
     casts = []
     while source.prim in CASTS:
         casts.append(source)
         source = source.args[0]
-    if node.prim is not prims.sum or len(dims) != 1 or source.prim is not prims.where:
+    if len(dims) != 1 or source.prim is not prims.where:
         return None
     (test, hot, cold), (dim,) = source.args, dims
     if isinstance(cold, Node) or cold != 0 or test.prim is not prims.eq or len(test.operands) != 2:

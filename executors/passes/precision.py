@@ -1,4 +1,4 @@
-"""Decides, once for a whole graph, where kernels must round as eager does and where they may be quicker.
+"""Decides, once for a whole graph, where kernels must round as eager does and where they may approximate.
 
 A value is *exact* if something discontinuous depends on it: a comparison, a maximum, a cast to an integer. There a
 last bit can change the answer, so its roundings all stay. Elsewhere half-precision intermediates stay in float32,
@@ -12,8 +12,8 @@ from math import prod
 import torch
 
 import prims
+from executors.passes.dropout import use_cheap_masks
 from prims.graph import Graph, Node
-from prims.philox import SHORT
 from prims.prim import Kind, Prim
 
 HALF = (torch.float16, torch.bfloat16)
@@ -22,12 +22,15 @@ _DISCONTINUOUS = {
     prims.eq, prims.ne, prims.lt, prims.le, prims.floor, prims.ceil, prims.trunc, prims.round, prims.fmod,
     prims.amax, prims.amin, prims.argmax, prims.argmin, prims.sum_exp, prims.bitcast, prims.nextafter,
 }  # fmt: skip
-_QUICK = {
+_MANY_QUOTIENTS, _DIVISOR_USES = 1024, 8  # from which on it pays to take a divisor's reciprocal once
+_APPROXIMATE = {
     prim: Prim(f"quick_{prim.name}", prim.kind, prim.meta, prim.aten, "Good to about 22 bits.")
     for prim in (prims.exp, prims.sigmoid, prims.div, prims.tanh, prims.erf)
 }
 SHARED_DIV = Prim("shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "A division by a broadcast value.")
-QUICK_SHARED_DIV = Prim("quick_shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "Good to about 22 bits.")
+APPROXIMATE_SHARED_DIV = Prim(
+    "quick_shared_div", Kind.ELEMENTWISE, prims.div.meta, prims.div.aten, "Good to about 22 bits."
+)
 
 
 def _is_discontinuous(node: Node) -> bool:
@@ -44,6 +47,8 @@ def distinct_shape(a: Node) -> tuple[int, ...]:
 
 
 def _contract(node: Node, old: Node, uses: Counter[Node]) -> Node:
+    """A sum or difference as an fma, if an operand is a product that the same torch call made for it alone."""
+
     def negated(a: Node | float) -> Node | float:
         return Node(prims.neg, (a,), origin=node.origin) if isinstance(a, Node) else -a
 
@@ -61,44 +66,57 @@ def _contract(node: Node, old: Node, uses: Counter[Node]) -> Node:
     return node
 
 
-def quick_draws(graph: Graph) -> Graph:
-    """Gives up eager's dropout masks for numbers that take less work."""
-
-    def is_eagers(node: Node) -> bool:
-        return node.prim is prims.uniform and node.args[4:] not in ((), ((),), (SHORT,))
-
-    def rule(old: Node, node: Node) -> Node:
-        if not is_eagers(node):
-            return node
-        return Node(prims.uniform, (*node.args[:4], SHORT if node.args[4][3] else ()), node.spec, node.origin)
-
-    return graph.rewrite(rule) if any(map(is_eagers, graph.nodes)) else graph
-
-
-def settle(graph: Graph, like_eager: bool) -> Graph:
-    """With `like_eager`, every value is exact."""
-    exact: set[Node] = set(graph.nodes) if like_eager else set()
-    precise = {*graph.outputs, *(value for _, value in graph.updates)}  # needed to float32's full precision
-    uses = Counter([*precise, *(operand for node in graph.nodes for operand in node.operands)])
+def _exact_and_precise(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The nodes that something discontinuous depends on, and those that are needed to float32's full precision."""
+    exact: set[Node] = set()
+    precise = {*graph.outputs, *(value for _, value in graph.updates)}
     for node in reversed(graph.nodes):
         opaque = node.prim.kind in (Kind.LIBRARY, Kind.GRAPH)
         if not opaque and (node in exact or _is_discontinuous(node)):
             exact.update(node.operands)
         if opaque or (node in precise and node.dtype not in HALF):
             precise.update(node.operands)
+    return exact, precise
+
+
+def _cheaper_function(node: Node, approximate: bool) -> Node:
+    """A float32 function in the cheapest form that is accurate enough."""
+    prim = _APPROXIMATE[node.prim] if approximate else node.prim
+    if node.prim is prims.div and node.numel >= _MANY_QUOTIENTS:
+        divisor = node.args[1]
+        if not isinstance(divisor, Node) or _DIVISOR_USES * prod(distinct_shape(divisor)) <= node.numel:
+            prim = APPROXIMATE_SHARED_DIV if approximate else SHARED_DIV
+    return node if prim is node.prim else Node(prim, node.args, node.spec, node.origin)
+
+
+def _rewrite(graph: Graph, exact: set[Node], precise: set[Node], cheaper_functions: bool) -> Graph:
+    uses = Counter({*graph.outputs, *(value for _, value in graph.updates)})
+    uses.update(operand for node in graph.nodes for operand in node.operands)
 
     def rule(old: Node, node: Node) -> Node:
         if node.prim is prims.demote and old in exact:
             return Node(prims.convert_element_type, node.args, node.spec, node.origin)
         if node.prim in (prims.add, prims.sub) and node.dtype in (torch.float32, torch.float64):
             return _contract(node, old, uses)
-        if node.prim not in _QUICK or node.dtype is not torch.float32 or like_eager:
-            return node
-        quick = old not in exact and old not in precise
-        if node.prim is prims.div and node.numel >= 1024:
-            divisor = node.args[1]
-            if not isinstance(divisor, Node) or 8 * prod(distinct_shape(divisor)) <= node.numel:
-                return Node(QUICK_SHARED_DIV if quick else SHARED_DIV, node.args, node.spec, node.origin)
-        return Node(_QUICK[node.prim], node.args, node.spec, node.origin) if quick else node
+        if cheaper_functions and node.prim in _APPROXIMATE and node.dtype is torch.float32:
+            return _cheaper_function(node, approximate=old not in exact and old not in precise)
+        return node
 
-    return replace(graph.rewrite(rule), settled=True)
+    return graph.rewrite(rule)
+
+
+def choose_precision(graph: Graph) -> Graph:
+    return _rewrite(graph, *_exact_and_precise(graph), cheaper_functions=True)
+
+
+def round_as_eager(graph: Graph) -> Graph:
+    """Treats every value as exact."""
+    return _rewrite(graph, set(graph.nodes), set(), cheaper_functions=False)
+
+
+def quick_draws(graph: Graph) -> Graph:
+    return use_cheap_masks(graph)
+
+
+def settle(graph: Graph, like_eager: bool) -> Graph:
+    return replace(round_as_eager(graph) if like_eager else choose_precision(graph), settled=True)

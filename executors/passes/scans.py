@@ -6,7 +6,9 @@ from math import inf, prod
 import torch
 
 import prims
-from executors.lowering.values import FOLDS
+from executors.passes.accumulators import FOLDS
+from executors.passes.legalize import Sweep
+from executors.passes.precision import HALF
 from prims.graph import Node
 from prims.layout import Shape, contiguous_strides
 
@@ -36,12 +38,12 @@ def _limits(shape: Shape, dim: int) -> tuple[int, int]:
     return _ALONG if prod(shape[dim + 1 :]) == 1 else _ACROSS
 
 
-def needs_pieces(shape: Shape, dim: int) -> bool:
+def _needs_pieces(shape: Shape, dim: int) -> bool:
     enough_rows, piece = _limits(shape, dim)
     return shape[dim] == 1 or (prod(shape) < enough_rows * shape[dim] and shape[dim] > 8 * piece)
 
 
-def scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node]) -> Node:
+def _scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node]) -> Node:
     """Scans each piece, then the pieces' totals, and combines the two."""
 
     def padded(node: Node, before: int, after: int) -> Node:
@@ -52,7 +54,7 @@ def scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node])
         return make(prims.clone, node, contiguous_strides(node.shape))
 
     shape, length = source.shape, source.shape[dim]
-    if not needs_pieces(shape, dim):
+    if not _needs_pieces(shape, dim):
         return make(prims.scan, source, dim, name)
     if length == 1:
         return contiguous(source)
@@ -60,8 +62,18 @@ def scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node])
     count = -(-length // piece)
     whole = contiguous(padded(source, 0, count * piece - length))
     pieces = make(prims.scan, make(prims.view, whole, (*shape[:dim], count, piece, *shape[dim + 1 :])), dim + 1, name)
-    totals = scan_in_pieces(make(prims.slice_in_dim, pieces, dim + 1, piece - 1, piece, 1), dim, name, make)
+    totals = _scan_in_pieces(make(prims.slice_in_dim, pieces, dim + 1, piece - 1, piece, 1), dim, name, make)
     before = padded(make(prims.slice_in_dim, totals, dim, 0, count - 1, 1), 1, 0)
     before = make(prims.broadcast_in_dim, before, pieces.shape, tuple(range(len(pieces.shape))))
     result = make(prims.view, contiguous(_combine(name, before, pieces, make)), whole.shape)
     return contiguous(make(prims.slice_in_dim, result, dim, 0, length, 1))
+
+
+def cut_long_scan(old: Node, node: Node, sweep: Sweep) -> Node | None:
+    if node.prim is not prims.scan:
+        return None
+    source, dim, combine = node.args
+    if not _needs_pieces(source.shape, dim):
+        return None
+    source = sweep.cast(source, torch.float32 if node.dtype in HALF else node.dtype)
+    return sweep.cast(_scan_in_pieces(source, dim, combine, sweep.make), node.dtype)

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import log2
 
-from executors.fusion import domain
+from executors.fusion.domain import MANY_ROWS
+from executors.lowering.terms import Coverage
+from executors.passes import thresholds
 from executors.scheduling.problem import MAX_WRITTEN_OUT, Problem
-from executors.scheduling.schedule import Schedule
+from executors.scheduling.schedule import Hold, Schedule
 from executors.target import Properties
 
 
@@ -64,12 +66,12 @@ def _shared_room(device: Properties, resident: int) -> int:
 
 def _vectorised(problem: Problem, may_peel: bool) -> Schedule:
     """The edges that peeling leaves must stay a small part of the row."""
-    peeled = min(problem.ragged_vector, floor_power(problem.width // 12))
-    return Schedule(peeled, ragged=True) if may_peel and peeled > problem.vector else Schedule(problem.vector)
+    peeled = min(problem.peeled_vector, floor_power(problem.width // 12))
+    return Schedule(peeled, peeled=True) if may_peel and peeled > problem.vector else Schedule(problem.vector)
 
 
 def _all_rows(schedule: Schedule, problem: Problem) -> Schedule:
-    return replace(schedule, row_blocks=ceil_div(problem.rows, schedule.height * schedule.unroll * schedule.pack))
+    return replace(schedule, row_blocks=ceil_div(problem.rows, schedule.threads_y * schedule.unroll * schedule.pack))
 
 
 def _best_lanes(vectors: int, most: int) -> int:
@@ -98,7 +100,7 @@ def _fit(vectors: int, steps: int, most: int, extra: Callable[[int, int], float]
 
 
 def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
-    if not problem.spaces.rows:
+    if not problem.domain.rows:
         base = _vectorised(problem, True)
         if problem.operations > 48 and problem.width < tuning.threads * 64:  # more threads, and less code to compile
             base = Schedule()
@@ -109,16 +111,16 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
         fits = base.vector == 8 and 24 < problem.operations < 80 and problem.read_bytes <= 16  # more loads would spill
         resident = max(1, 1280 // tuning.threads) if fits else 1
         tiles = ceil_div(vectors, tuning.threads * steps)
-        return replace(base, lanes=tuning.threads, steps=steps, tiles=tiles, resident=resident)
+        return replace(base, threads_x=tuning.threads, items=steps, tiles=tiles, blocks_per_sm=resident)
     vectors = problem.width // problem.vector
     narrow = _narrowness(problem)
     lanes, rows = _best_lanes(vectors, min(tuning.column_lanes * narrow, tuning.threads)), tuning.loop_rows * narrow
-    if problem.rows < domain.MANY_ROWS:
+    if problem.rows < MANY_ROWS:
         lanes, rows = tuning.threads, problem.rows
     unroll = floor_power(2 * tuning.flight_bytes // (max(problem.read_bytes, 2) * problem.vector))
     unroll = min(unroll, 4 if narrow == 1 else 8)
-    tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), height=tuning.threads // lanes)
-    most = ceil_div(problem.rows, tile.height * unroll)
+    tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), threads_y=tuning.threads // lanes)
+    most = ceil_div(problem.rows, tile.threads_y * unroll)
     filling = ceil_div(16 * device.multiprocessors, tile.tiles * problem.batch)
     blocks = ceil_div(most * unroll, rows) if rows < problem.rows else 1
     return replace(tile, unroll=unroll, row_blocks=_clamp(blocks, min(filling, most), most))
@@ -126,14 +128,14 @@ def _elementwise(problem: Problem, device: Properties, tuning: Tuning) -> Schedu
 
 def _transposed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """With column sums, a block goes on down the rows once there are enough blocks."""
-    vectors, along = problem.width // problem.vector, problem.spaces.rows[-1].extent
+    vectors, along = problem.width // problem.vector, problem.domain.rows[-1].extent
     unroll = min(along & -along, max(problem.vector, 4), 8)
     lanes = min(tuning.tile_lanes, ceil_power(vectors))
     lanes = max(lanes, tuning.threads // ceil_power(problem.rows // unroll))
     tile = Schedule(problem.vector, lanes, tiles=ceil_div(vectors, lanes), unroll=unroll)
-    tile = _all_rows(replace(tile, height=tuning.threads // lanes), problem)
+    tile = _all_rows(replace(tile, threads_y=tuning.threads // lanes), problem)
     filling = ceil_div(tuning.waves * device.multiprocessors, tile.tiles * problem.batch)
-    return replace(tile, row_blocks=min(tile.row_blocks, filling)) if problem.forms else tile
+    return replace(tile, row_blocks=min(tile.row_blocks, filling)) if problem.coverages else tile
 
 
 def _columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
@@ -148,9 +150,9 @@ def _columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     room, across = resident * device.multiprocessors, tiles * problem.batch
     row_blocks = room // across if room % across < room // 5 else 4 * room // across  # a full wave, or several
     row_blocks = _clamp(row_blocks, 1, ceil_div(problem.rows, 2 * height * unroll))
-    schedule = Schedule(problem.vector, lanes, 1, 1, tiles, height, unroll, row_blocks, resident=resident)
+    schedule = Schedule(problem.vector, lanes, 1, 1, tiles, height, unroll, row_blocks, blocks_per_sm=resident)
     depth = min(tuning.ring_depth, _shared_room(device, resident) // (threads * per_row))
-    return replace(schedule, hold="shared", depth=depth) if unroll == 1 and depth > 1 < problem.vector else schedule
+    return replace(schedule, hold=Hold.SHARED, depth=depth) if unroll == 1 and depth > 1 < problem.vector else schedule
 
 
 def _rows_and_columns(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
@@ -173,8 +175,8 @@ def _rows_and_columns(problem: Problem, device: Properties, tuning: Tuning) -> S
     resident, row_bytes = max(resident, 1), max(problem.read_bytes, 1) * problem.vector * steps * lanes * height
     depth = min(tuning.ring_depth, _shared_room(device, resident) // row_bytes)
     row_blocks = _clamp(resident * device.multiprocessors // problem.batch, 1, ceil_div(problem.rows, height))
-    schedule = Schedule(problem.vector, lanes, steps, height=height, row_blocks=row_blocks, resident=resident)
-    return replace(schedule, hold="shared", depth=depth) if depth > 1 and problem.vector > 1 else schedule
+    schedule = Schedule(problem.vector, lanes, steps, threads_y=height, row_blocks=row_blocks, blocks_per_sm=resident)
+    return replace(schedule, hold=Hold.SHARED, depth=depth) if depth > 1 and problem.vector > 1 else schedule
 
 
 def _packed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule | None:
@@ -184,29 +186,29 @@ def _packed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule | 
     while pack > 1 and width * pack * per_point > 256 * (64 if pack >= 4 else 32):
         pack //= 2
     lanes = ceil_power(max(ceil_div(width * pack * per_point, tuning.pack_bytes), ceil_div(width, 16)))
-    lanes = min(lanes, ceil_power(width), 64 if pack >= 4 and (problem.forms or per_point > 4) else 32)
+    lanes = min(lanes, ceil_power(width), 64 if pack >= 4 and (problem.coverages or per_point > 4) else 32)
     if width <= 24 and problem.read_bytes <= 2 and not problem.writes_rows:  # then threads need not combine
         lanes, pack = 1, pack if width <= 16 else min(pack, 2)
     height = max(tuning.threads // lanes, 16 if pack < 4 else min(16, 256 // lanes))
-    schedule = _all_rows(Schedule(1, lanes, ceil_div(width, lanes), height=height, pack=pack), problem)
-    if not problem.forms:
-        return schedule if schedule.steps * pack * per_point <= 256 else None
-    resident = max(1, (768 if schedule.steps <= 6 else 512) // schedule.threads)
+    schedule = _all_rows(Schedule(1, lanes, ceil_div(width, lanes), threads_y=height, pack=pack), problem)
+    if not problem.coverages:
+        return schedule if schedule.items * pack * per_point <= 256 else None
+    resident = max(1, (768 if schedule.items <= 6 else 512) // schedule.threads)
     row_blocks = _clamp(resident * device.multiprocessors // problem.batch, 1, schedule.row_blocks)
-    return replace(schedule, row_blocks=row_blocks, resident=resident)
+    return replace(schedule, row_blocks=row_blocks, blocks_per_sm=resident)
 
 
 def _across(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Neighbouring threads take neighbouring rows, as that is how memory runs."""
-    large = problem.rows * problem.width >= 16 * domain.LARGE and "finish" not in problem.prims
-    if problem.reductions and (large or problem.forms) and (packed := _packed(problem, device, tuning)):
+    large = problem.rows * problem.width >= 16 * thresholds.LARGE and "finish" not in problem.prims
+    if problem.reductions and (large or problem.coverages) and (packed := _packed(problem, device, tuning)):
         return packed
     height = min(32, ceil_power(problem.rows))
     while height > 8 and problem.rows < height * device.multiprocessors:
         height //= 2
     lanes = _clamp(ceil_power(ceil_div(problem.width, 8)), 1, 512 // height)
-    schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), height=max(height, tuning.threads // lanes))
-    return _all_rows(replace(schedule, steps=8, hold="stream") if schedule.steps > 16 else schedule, problem)
+    schedule = Schedule(1, lanes, ceil_div(problem.width, lanes), threads_y=max(height, tuning.threads // lanes))
+    return _all_rows(replace(schedule, items=8, hold=Hold.STREAM) if schedule.items > 16 else schedule, problem)
 
 
 def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
@@ -214,11 +216,11 @@ def _streamed(base: Schedule, problem: Problem, device: Properties, tuning: Tuni
     steps = _clamp(floor_power(tuning.stream_bytes // (max(problem.read_bytes, 2) * base.vector)), 1, 8)
     rows, chunks = problem.rows * problem.batch, problem.width // (2 * base.vector * steps)
     lanes = _clamp(floor_power(chunks), 32, tuning.stream_threads // (1 if problem.reductions else 2))
-    schedule = replace(base, lanes=lanes, steps=steps, hold="stream", row_blocks=problem.rows)
+    schedule = replace(base, threads_x=lanes, items=steps, hold=Hold.STREAM, row_blocks=problem.rows)
     most = max(1, chunks // lanes)
     if not problem.reductions:
         tiles = _clamp(ceil_div(tuning.waves * device.multiprocessors, rows), 1, most)
-        return replace(schedule, tiles=tiles, resident=max(1, 768 // lanes) if problem.operations > 48 else 1)
+        return replace(schedule, tiles=tiles, blocks_per_sm=max(1, 768 // lanes) if problem.operations > 48 else 1)
     filling = ceil_power(ceil_div(device.multiprocessors * 7 // 8, rows))
     return replace(schedule, cluster=min(filling, floor_power(most), device.max_cluster))
 
@@ -232,12 +234,12 @@ def _in_registers(base: Schedule, problem: Problem, device: Properties, tuning: 
     lanes, _ = _fit(vectors, steps, 1024, lambda lanes, _: 0.3 * max(0, log2(fewest / lanes)))
     if problem.rows * problem.batch < 2 * device.multiprocessors:  # too few, so each is spread as wide as it goes
         lanes = max(lanes, min(ceil_power(vectors), 256))
-    schedule = replace(base, lanes=lanes, steps=ceil_div(vectors, lanes), height=max(1, tuning.threads // lanes))
-    plenty = problem.rows >= 8 * steps * schedule.height * device.multiprocessors
-    if schedule.steps == 1 and lanes <= 32 and plenty and not problem.forms:  # several rows make up for a short one
+    schedule = replace(base, threads_x=lanes, items=ceil_div(vectors, lanes), threads_y=max(1, tuning.threads // lanes))
+    plenty = problem.rows >= 8 * steps * schedule.threads_y * device.multiprocessors
+    if schedule.items == 1 and lanes <= 32 and plenty and not problem.coverages:  # several rows make up for a short one
         schedule = replace(schedule, unroll=min(floor_power(steps), 4))
-    elif schedule.steps * per_vector <= 64 and problem.operations <= 48 and problem.small_bytes and base.vector == 8:
-        schedule = replace(schedule, resident=1024 // schedule.threads)  # or small operands are all loaded early
+    elif schedule.items * per_vector <= 64 and problem.operations <= 48 and problem.small_bytes and base.vector == 8:
+        schedule = replace(schedule, blocks_per_sm=1024 // schedule.threads)  # or small operands are all loaded early
     return _all_rows(schedule, problem)
 
 
@@ -260,12 +262,18 @@ def _in_shared(base: Schedule, problem: Problem, device: Properties, tuning: Tun
         return None
     resident = _clamp(resident, 1, 1024 // lanes)
     return replace(
-        base, lanes=lanes, steps=steps, cluster=cluster, hold="shared", row_blocks=problem.rows, resident=resident
+        base,
+        threads_x=lanes,
+        items=steps,
+        cluster=cluster,
+        hold=Hold.SHARED,
+        row_blocks=problem.rows,
+        blocks_per_sm=resident,
     )
 
 
 def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
-    base = _vectorised(problem, "segment" not in problem.forms)
+    base = _vectorised(problem, Coverage.SUBROW not in problem.coverages)
     if problem.width <= tuning.register_row * (2 if "uniform" in problem.prims or base.vector == 1 else 1):
         return _in_registers(base, problem, device, tuning)
     holds = problem.rereads and problem.read_bytes * base.vector >= 4 and base.vector > 1
@@ -275,24 +283,24 @@ def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
 def _scan(problem: Problem, tuning: Tuning) -> Schedule:
     vectors = problem.width // problem.vector
     lanes = _clamp(ceil_power(ceil_div(vectors, 4)), min(8, ceil_power(vectors)), 2 * tuning.threads)
-    lanes, most = (1, 8) if problem.spaces.across else (lanes, 4)
+    lanes, most = (1, 8) if problem.domain.outer else (lanes, 4)
     steps = ceil_div(vectors, lanes)
-    schedule = Schedule(problem.vector, lanes, min(steps, most), height=max(1, tuning.threads // lanes))
-    return _all_rows(replace(schedule, hold="stream") if steps > most else schedule, problem)
+    schedule = Schedule(problem.vector, lanes, min(steps, most), threads_y=max(1, tuning.threads // lanes))
+    return _all_rows(replace(schedule, hold=Hold.STREAM) if steps > most else schedule, problem)
 
 
 def choose(problem: Problem, device: Properties, tuning: Tuning = DEFAULT) -> Schedule:
     if problem.scans:
         return _scan(problem, tuning)
-    if problem.spaces.transposed:
+    if problem.domain.transposed:
         return _transposed(problem, device, tuning)
-    if problem.spaces.across and (problem.reductions or problem.forms):
+    if problem.domain.outer and (problem.reductions or problem.coverages):
         return _across(problem, device, tuning)
-    if "column" in problem.forms:
-        return (_rows_and_columns if problem.reductions or "tile" in problem.forms else _columns)(
+    if Coverage.COLUMN in problem.coverages:
+        return (_rows_and_columns if problem.reductions or Coverage.TILE in problem.coverages else _columns)(
             problem, device, tuning
         )
-    if problem.reductions or problem.forms:
+    if problem.reductions or problem.coverages:
         return _rows(problem, device, tuning)
     return _elementwise(problem, device, tuning)
 

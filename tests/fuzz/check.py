@@ -37,7 +37,8 @@ def forced(name):
 
     with (
         mock.patch("executors.driver.plan.choose", forced_choice),
-        mock.patch.multiple("executors.fusion.domain", LARGE=64, LONG_RUN=32),
+        mock.patch("executors.passes.thresholds.LARGE", 64),
+        mock.patch("executors.fusion.domain.LONG_RUN", 32),
         mock.patch.multiple("executors.fusion.stage", _MANY_POINTS=64, _MUCH_WORK=4),
         mock.patch.multiple("executors.passes.scans", _ALONG=(4, 16), _ACROSS=(64, 4)),
     ):

@@ -284,7 +284,7 @@ def test_a_dividend_that_grows_with_the_rows_does_not_overflow(run):
 
 def test_a_whole_sum_does_not_make_a_block_hold_every_column():
     kernels = nvprims.explain(lambda x: (x.sum(0), x.sum()), torch.empty(64, 2**18), executor="emulator").kernels
-    assert max(kernel.schedule.steps for kernel in kernels) <= 16
+    assert max(kernel.schedule.items for kernel in kernels) <= 16
 
 
 def test_dims_of_size_one_keep_the_strides_that_order_a_result(device, executor):
@@ -430,7 +430,7 @@ def test_a_shared_sum_whose_users_meet_in_one_kernel_is_not_stored(device, execu
 def test_a_few_long_rows_share_their_columns_operands(run, rows):
     x, a, b, c = (torch.randn(2, n, 16392) for n in (rows, 1, 1, 1))
     (kernel,) = run(lambda x, a, b, c: (x - a) * b + c, x, a, b, c).kernels
-    assert kernel.schedule.height == 1 < kernel.schedule.unroll
+    assert kernel.schedule.threads_y == 1 < kernel.schedule.unroll
 
 
 def test_outer_products_of_one_factor_share_a_kernel(run):
