@@ -8,14 +8,14 @@ import torch
 
 
 class BuildError(RuntimeError):
-    """The compiler rejected a kernel. The message has its log."""
+    """The compiler rejected a kernel, or the device would not load it. The message has the log or the cause."""
 
 
 @dataclass(frozen=True)
 class Properties:
     """The limits that schedules are chosen by. The defaults are an H100's, which the emulator imitates."""
 
-    capability: tuple[int, int] = (9, 0)
+    capability: tuple[int, int] = (9, 0)  # that kernels are compiled for; a GPU may be newer than its NVRTC
     multiprocessors: int = 132
     threads_per_multiprocessor: int = 2048
     registers_per_multiprocessor: int = 65536
@@ -64,4 +64,4 @@ class Target(Protocol):
         """The handle of torch's current stream on the device."""
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, /) -> torch.Tensor:
-        """A tensor from torch's allocator."""
+        """A tensor from torch's allocator, on `device` whichever is current."""

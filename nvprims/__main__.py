@@ -8,7 +8,9 @@ from importlib import metadata
 
 import torch
 
+from executors.runtime import nvrtc
 from executors.runtime.disk_cache import cache_info, clear_cache
+from executors.runtime.toolchain import OLDEST_GPU
 from nvprims.tools.demo import run_demo
 
 
@@ -17,6 +19,15 @@ def _version(distribution: str) -> str:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return "not installed"
+
+
+def _describe_nvrtc() -> str:
+    try:
+        (major, minor), known = nvrtc.version(), nvrtc.architectures()
+    except RuntimeError as failure:
+        return str(failure)
+    oldest, newest = (f"sm_{a}{b}" for a, b in (max(min(known), OLDEST_GPU), max(known)))
+    return f"{major}.{minor}, for {oldest} to {newest}"
 
 
 def _describe_device(index: int) -> str:
@@ -30,7 +41,8 @@ def _print_info() -> None:
         ("nvprims", _version("nvprims").replace("not installed", "from a checkout")),
         ("python", platform.python_version()),
         ("torch", torch.__version__),
-        *[(name, _version(name)) for name in ("cuda-python", "nvidia-cuda-nvrtc")],
+        ("cuda-bindings", _version("cuda-bindings")),
+        ("NVRTC", _describe_nvrtc()),
         *(devices or [("device", "no GPU; kernels run on the emulator")]),
         ("cache", str(cache_info())),
     ]

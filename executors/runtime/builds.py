@@ -3,10 +3,11 @@
 import hashlib
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from executors import events
+from executors.cache import BoundedCache
 from executors.runtime import disk_cache
 
 MAX_IN_MEMORY = 512
@@ -19,7 +20,7 @@ class _Builds:
 
     def reset(self) -> None:
         self.lock = threading.RLock()
-        self.recent: OrderedDict[str, Future[bytes]] = OrderedDict()
+        self.recent = BoundedCache(MAX_IN_MEMORY)  # a future for each key
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self.pool = ThreadPoolExecutor(min(cores, 16), thread_name_prefix="nvprims-build")
 
@@ -47,23 +48,37 @@ def digest(*parts: str) -> str:
 def start(key: str, compile_binary: Callable[[], bytes]) -> Callable[[], bytes]:
     """Returns at once, with a function that waits for the binary or raises what the compiler raised."""
     with _builds.lock:
-        future = _builds.recent.pop(key, None)
+        pool, future = _builds.pool, _builds.recent.get(key)
         if future is None or (future.done() and future.exception()):
-            try:
-                future = _builds.pool.submit(_fetch, key, compile_binary)
-            except RuntimeError:  # pools take no work once the main thread has ended
-                return lambda: _fetch(key, compile_binary)
-        _builds.recent[key] = future
-        while len(_builds.recent) > MAX_IN_MEMORY:
-            _builds.recent.popitem(last=False)
-    return future.result
+            future = _builds.recent.store(key, _fetch(key, compile_binary))
+
+    def wait() -> bytes:
+        forked = _builds.pool is not pool  # then no thread of this process would finish the future
+        return start(key, compile_binary)() if forked else future.result()
+
+    return wait
 
 
-def _fetch(key: str, compile_binary: Callable[[], bytes]) -> bytes:
-    binary = disk_cache.read(key)
-    if binary is None:
-        with _builds.lock:
-            _builds.compiles += 1
+def _fetch(key: str, compile_binary: Callable[[], bytes]) -> Future[bytes]:
+    def compile_and_keep() -> bytes:
         binary = compile_binary()
         disk_cache.write(key, binary)
-    return binary
+        return binary
+
+    if (binary := disk_cache.read(key)) is not None:
+        return _finished(lambda: binary)
+    _builds.compiles += 1
+    events.built()
+    try:
+        return _builds.pool.submit(compile_and_keep)
+    except RuntimeError:  # pools take no work once the main thread has ended
+        return _finished(compile_and_keep)
+
+
+def _finished(work: Callable[[], bytes]) -> Future[bytes]:
+    future: Future[bytes] = Future()
+    try:
+        future.set_result(work())
+    except Exception as failure:
+        future.set_exception(failure)
+    return future

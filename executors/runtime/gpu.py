@@ -1,6 +1,5 @@
 """Loads and launches kernels through the CUDA driver, in the context and on the streams that torch uses."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import addressof, c_char_p
@@ -11,10 +10,12 @@ from typing import Any
 import torch
 
 from executors import torch_hooks
-from executors.runtime import builds, nvrtc
-from executors.target import Built, Code, Properties, Target
+from executors.runtime import builds, nvrtc, toolchain
+from executors.target import BuildError, Built, Code, Properties, Target
 
 _PORTABLE_CLUSTER = 8
+_LARGE_PARAMETERS_SINCE = (12, 1)  # the driver's CUDA version
+_SMALL_PARAMETER_BYTES = 4096
 
 
 class DriverError(RuntimeError):
@@ -34,40 +35,46 @@ class _Gpu:
         torch.cuda.init()
         self.device = torch.device("cuda", index)
         self.stream = torch_hooks.raw_stream_getter(index)
-        self.empty = torch_hooks.allocator("cuda")
+        self.empty = _allocator(index)
         handle = _call("cuDeviceGet", index)
-        self.properties = _properties(handle)
+        capability = _query(handle, "COMPUTE_CAPABILITY_MAJOR"), _query(handle, "COMPUTE_CAPABILITY_MINOR")
+        self._route = toolchain.choose_route(capability, _driver_version(), nvrtc.version(), nvrtc.architectures())
+        self.properties = _properties(handle, self._route.capability)
         self._context = _call("cuDevicePrimaryCtxRetain", handle)
         # Modules are never unloaded: a captured CUDA graph may replay a kernel long after its last use here.
         self._loaded: dict[tuple[str, str, int, int, int], Built] = {}
-        self._loading = threading.Lock()
 
     def declare(self, tensors: Iterable[torch.Tensor]) -> None:
         """Only the emulator checks bounds."""
 
     def build(self, code: Code) -> Callable[[], Built]:
-        capability = self.properties.capability
-        source_key = nvrtc.cubin_key(code.text, capability)
+        capability, as_ptx = self._route
+        source_key = nvrtc.cubin_key(code.text, capability, as_ptx)
         key = (source_key, code.name, code.threads, code.cluster, code.shared_bytes)
         if key in self._loaded:
             return lambda: self._loaded[key]
-        wait_for_cubin = builds.start(source_key, lambda: nvrtc.compile_cubin(code.text, capability)[0])
+        compile_image = nvrtc.compile_ptx if as_ptx else nvrtc.compile_cubin
+        wait_for_image = builds.start(source_key, lambda: compile_image(code.text, capability)[0])
 
         def wait() -> Built:
-            cubin = wait_for_cubin()
-            with self._loading:
-                if key not in self._loaded:
+            """Threads that race may both load the kernel. That is harmless, and a lock could outlive a fork."""
+            if key not in self._loaded:
+                image = wait_for_image()
+                try:
                     with self._in_context(), self._outside_capture():
-                        self._loaded[key] = self._load(code, cubin)
-                return self._loaded[key]
+                        self._loaded.setdefault(key, self._load(code, image))
+                except DriverError as failure:
+                    needs = f"{code.threads} threads, {code.shared_bytes} shared bytes, clusters of {code.cluster}"
+                    raise BuildError(f"{self.device} could not load {code.name} ({needs}): {failure}") from failure
+            return self._loaded[key]
 
         return wait
 
-    def _load(self, code: Code, cubin: bytes) -> Built:
+    def _load(self, code: Code, image: bytes) -> Built:
         def attribute(name: str) -> Any:
             return getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
-        function = _call("cuModuleGetFunction", _call("cuModuleLoadData", cubin), code.name.encode())
+        function = _call("cuModuleGetFunction", _call("cuModuleLoadData", image), code.name.encode())
         if code.shared_bytes > 48 * 1024:
             _call("cuFuncSetAttribute", function, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), code.shared_bytes)
         if code.cluster > _PORTABLE_CLUSTER:
@@ -105,8 +112,8 @@ class _Gpu:
 
     @contextmanager
     def _in_context(self) -> Iterator[None]:
-        """A thread without a context keeps this one, as it would after any call to the CUDA runtime."""
-        if int(_call("cuCtxGetCurrent")) == 0:
+        """A thread without a context keeps this one, unless that would change its current device."""
+        if torch.cuda.current_device() == self.device.index and int(_call("cuCtxGetCurrent")) == 0:
             _call("cuCtxSetCurrent", self._context)
         _call("cuCtxPushCurrent", self._context)
         try:
@@ -125,21 +132,46 @@ class _Gpu:
             _call("cuThreadExchangeStreamCaptureMode", previous)
 
 
-def _properties(device: Any) -> Properties:
-    def query(name: str) -> int:
-        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return _call("cuDeviceGetAttribute", attribute, device)
+def _allocator(index: int) -> torch_hooks.Allocator:
+    on_current_device = torch_hooks.allocator("cuda")
+    if torch.cuda.device_count() == 1:
+        return on_current_device
 
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if torch.cuda.current_device() == index:
+            return on_current_device(shape, strides, dtype)
+        with torch.cuda.device(index):
+            return on_current_device(shape, strides, dtype)
+
+    return empty
+
+
+def _query(device: Any, name: str) -> int:
+    attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return _call("cuDeviceGetAttribute", attribute, device)
+
+
+def _properties(device: Any, capability: tuple[int, int]) -> Properties:
+    """The device's limits, for kernels that are compiled for `capability`."""
+    has_clusters = capability >= (9, 0) and _query(device, "CLUSTER_LAUNCH")
+    has_large_parameters = _driver_version() >= _LARGE_PARAMETERS_SINCE
     return Properties(
-        capability=(query("COMPUTE_CAPABILITY_MAJOR"), query("COMPUTE_CAPABILITY_MINOR")),
-        multiprocessors=query("MULTIPROCESSOR_COUNT"),
-        threads_per_multiprocessor=query("MAX_THREADS_PER_MULTIPROCESSOR"),
-        registers_per_multiprocessor=query("MAX_REGISTERS_PER_MULTIPROCESSOR"),
-        shared_per_multiprocessor=query("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-        shared_per_block=query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        l2_bytes=query("L2_CACHE_SIZE"),
-        max_cluster=_PORTABLE_CLUSTER if query("CLUSTER_LAUNCH") else 1,
+        capability=capability,
+        multiprocessors=_query(device, "MULTIPROCESSOR_COUNT"),
+        threads_per_multiprocessor=_query(device, "MAX_THREADS_PER_MULTIPROCESSOR"),
+        registers_per_multiprocessor=_query(device, "MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        shared_per_multiprocessor=_query(device, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        shared_per_block=_query(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=_query(device, "L2_CACHE_SIZE"),
+        max_cluster=_PORTABLE_CLUSTER if has_clusters else 1,
+        max_parameter_bytes=Properties.max_parameter_bytes if has_large_parameters else _SMALL_PARAMETER_BYTES,
     )
+
+
+def _driver_version() -> tuple[int, int]:
+    """The latest CUDA release that the driver knows."""
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    return major, rest // 10
 
 
 @lru_cache(maxsize=256)
@@ -153,9 +185,9 @@ def _driver() -> ModuleType:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise DriverError("nvprims needs the CUDA bindings: pip install 'cuda-python>=13,<14'") from error
+        raise DriverError(f"nvprims needs the CUDA bindings: {toolchain.install_command()}") from error
     advice = (
-        "nvprims needs an NVIDIA GPU and a driver for CUDA 13 (release 580 or later). Install one, or use "
+        f"nvprims needs an NVIDIA GPU and {toolchain.describe_driver(toolchain.wanted_major())}. Install one, or use "
         "executor='emulator' or 'aten' on CPU tensors"
     )
     try:

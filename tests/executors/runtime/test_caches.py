@@ -1,12 +1,15 @@
 import errno
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
+from executors import events
 from executors.runtime import builds, disk_cache, gpu, nvrtc
 from executors.runtime.emulator import host_compiler
 
@@ -39,6 +42,22 @@ def test_a_build_in_progress_is_shared():
     go.set()
     assert {wait() for wait in waits} == {b"binary"}
     assert builds.compile_count() == before + 1
+
+
+def test_listeners_hear_of_a_compile_and_not_of_a_hit(monkeypatch):
+    monkeypatch.setattr(events, "listeners", [listener := mock.Mock()])
+    assert [compiles(), compiles(), listener.built.call_count] == [1, 0, 1]
+
+
+def test_a_forked_child_finishes_a_build_that_its_parent_began():
+    parent, go = os.getpid(), threading.Event()
+    wait = builds.start("key", lambda: (os.getpid() != parent or go.wait()) and b"binary")
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(wait() != b"binary"), daemon=True)
+    with builds._builds.lock:
+        child.start()
+    child.join(60)
+    go.set()
+    assert child.exitcode == 0 and wait() == b"binary"
 
 
 def test_a_failed_build_is_tried_again():
@@ -83,7 +102,7 @@ def test_a_failed_write_leaves_nothing(folder, monkeypatch, code):
 
 def test_both_caches_are_bounded(monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 4000)
-    monkeypatch.setattr(builds, "MAX_IN_MEMORY", 4)
+    monkeypatch.setattr(builds._builds.recent, "limit", 4)
     for i in range(40):
         builds.start(f"key{i}", lambda: bytes(300))()
     assert 0 < disk_cache.cache_info().bytes <= 4000
@@ -134,11 +153,11 @@ def test_missing_bindings_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(RuntimeError, match="pip install .*nvidia-cuda-nvrtc"):
         nvrtc._library.__wrapped__()
-    with pytest.raises(RuntimeError, match="pip install .*cuda-python"):
+    with pytest.raises(RuntimeError, match="pip install .*cuda-bindings"):
         gpu._driver.__wrapped__()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a driver")
 def test_a_missing_driver_says_what_to_install():
-    with pytest.raises(RuntimeError, match="driver for CUDA 13|not compiled with CUDA"):
+    with pytest.raises(RuntimeError, match="driver for CUDA 1[23]|not compiled with CUDA"):
         gpu.gpu_target(0)
