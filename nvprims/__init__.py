@@ -8,6 +8,7 @@ from nvprims.function.api import jit as jit
 from nvprims.primtorch import ops as ops
 from nvprims.primtorch.modes import NvfuserPrimsMode as NvfuserPrimsMode
 from nvprims.primtorch.ops import *  # noqa: F403
+from nvprims.reporting.recording import record as record
 from nvprims.reporting.report import Report as Report
 from nvprims.tools.user_cuda import elementwise as elementwise
 from nvprims.tools.verification import verify as verify
