@@ -5,8 +5,9 @@ described by its own `Spec` and the node whose storage it looks into.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from prims.layout import span
-from prims.prim import Kind, Prim, substitute
+from prims.prim import Kind, Prim, Spec, substitute
+from prims.sizes import Symbolic, Symbols
 
 
 def _given(*args: Any) -> Any:
@@ -112,6 +114,36 @@ def ancestors(ends: Iterable[Node], stop: Callable[[Node], bool] = lambda node: 
     return walk_back(ends, stop, attrgetter("operands"))
 
 
+def interpret(
+    ends: Sequence[Node], known: dict[Node, Any], compute: Callable[[Node, tuple], Any] | None = None
+) -> list[Any]:
+    """The values of `ends`, from those that are `known`. It empties `known`, and drops a value after its last use.
+
+    `compute(node, args)` gives a node's value from its arguments' values. By default it runs the prim.
+    """
+    nodes = [node for node in ancestors(ends, known.__contains__) if node not in known]
+    values, kept = dict(known), set(ends)
+    known.clear()
+    last_user = {operand: node for node in nodes for operand in node.operands if operand not in kept}
+    for node in nodes:
+        args = substitute(node.args, Node, values.__getitem__)
+        values[node] = compute(node, args) if compute else node.prim.run(args)
+        del args
+        for operand in node.operands:
+            if last_user.get(operand) is node:
+                values.pop(operand, None)
+    return [values[node] for node in ends]
+
+
+def _symbols_in(items: Iterable[Any]) -> Symbols | None:
+    for item in items:
+        if isinstance(item, Symbolic):
+            return item.symbols
+        if isinstance(item, tuple) and (found := _symbols_in(item)):
+            return found
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Outputs with one `root` share storage. An output whose root is an input is a view of that input."""
@@ -120,12 +152,44 @@ class Graph:
     outputs: Sequence[Node]
     updates: Sequence[Update] = ()
     effects: Sequence[Node] = ()  # calls that must run though nothing uses their results
-    settled: bool = False  # whether the executor has already decided where this graph rounds
+    optimized: bool = False  # whether the passes for whole graphs have run on it
     nodes: list[Node] = field(init=False)
 
     def __post_init__(self) -> None:
         ends = [*self.outputs, *self.effects, *(node for update in self.updates for node in update)]
         object.__setattr__(self, "nodes", ancestors(ends))
+
+    @cached_property
+    def symbols(self) -> Symbols | None:
+        """Those that its sizes are made of, if any is symbolic."""
+        return _symbols_in([node.args for node in (*self.inputs, *self.nodes)])
+
+    def with_sizes(self, sizes: Sequence[Any]) -> "Graph":
+        """The same graph with these ints, or sizes in other symbols, in the place of its symbols."""
+        if self.symbols is None:
+            return self
+        convert = self.symbols.converter(sizes)
+        new: dict[Node, Node] = {}
+
+        def converted(leaf: Any) -> Any:
+            if isinstance(leaf, Node):
+                return new[leaf]
+            return Spec(*substitute(tuple(leaf), Symbolic, convert)) if type(leaf) is Spec else convert(leaf)
+
+        for node in (*self.inputs, *self.nodes):
+            if node not in new:
+                args, spec = substitute((node.args, node.spec), (Node, Spec, Symbolic), converted)
+                new[node] = Node(node.prim, args, spec, node.origin)
+        return self._of(new)
+
+    def _of(self, new: Mapping[Node, Node]) -> "Graph":
+        return replace(
+            self,
+            inputs=[new[node] for node in self.inputs],
+            outputs=[new[node] for node in self.outputs],
+            updates=[Update(new[target], new[value]) for target, value in self.updates],
+            effects=[new[node] for node in self.effects],
+        )
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> "Graph":
         """Replaces each node by `rule(old, copy)`, where `copy` is `old` on the replaced operands.
@@ -137,12 +201,7 @@ class Graph:
             if node not in new:
                 copy = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
                 new[node] = rule(node, copy)
-        return replace(
-            self,
-            outputs=[new[node] for node in self.outputs],
-            updates=[Update(new[target], new[value]) for target, value in self.updates],
-            effects=[new[node] for node in self.effects],
-        )
+        return self._of(new)
 
     def __str__(self) -> str:
         from prims.printing import as_python

@@ -59,11 +59,15 @@ def substitute(args: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     return args
 
 
+PRIMS: dict[str, "Prim"] = {}  # by name, which is how plain data refers to one
+
+
 class Prim:
     """`meta` takes the arguments with a `Spec` for each tensor, checks them, and returns the result's `Spec`."""
 
     def __init__(self, name: str, kind: Kind, meta: Callable[..., Any], aten: Callable[..., Any], doc: str) -> None:
         self.name, self.kind, self.meta, self.aten, self.__doc__ = name, kind, meta, aten, doc
+        PRIMS[name] = self
 
     def __repr__(self) -> str:
         return f"prims.{self.name}"

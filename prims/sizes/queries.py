@@ -1,0 +1,84 @@
+"""Questions about sizes that record no guard. Each takes plain ints too, and is exact for them."""
+
+from math import gcd
+from typing import Any
+
+from prims.sizes import polynomial
+from prims.sizes.polynomial import Atom
+from prims.sizes.size import Size, Symbolic, bounds, terms_of
+
+
+def hint(n: Any) -> Any:
+    """The present value, for a choice that is right whatever the size is, and at worst slower."""
+    return n.value if isinstance(n, Symbolic) else n
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether it is symbolic, or a nested tuple or list has something that is."""
+    return any(map(is_symbolic, value)) if isinstance(value, (tuple, list)) else isinstance(value, Symbolic)
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two sizes, or nested tuples of them and other things, are equal for all values of the symbols."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(identical, a, b))
+    if isinstance(a, Symbolic) or isinstance(b, Symbolic):
+        symbols = (a if isinstance(a, Symbolic) else b).symbols
+        return repr(symbols.simplified(a)) == repr(symbols.simplified(b))
+    return a == b
+
+
+def surely_le(a: Any, b: Any) -> bool:
+    """Whether `a <= b` for all values of the symbols, as far as their form shows."""
+    gap = b - a
+    return gap >= 0 if type(gap) is int else bounds(gap)[0] >= 0
+
+
+def surely_lt(a: Any, b: Any) -> bool:
+    return surely_le(a + 1, b)
+
+
+def divides(divisor: Any, n: Any) -> bool:
+    """Whether `n` is a multiple of `divisor` for all values of the symbols."""
+    if type(divisor) is int and type(n) is int:
+        return n % divisor == 0
+    return polynomial.exact_quotient(terms_of(n), terms_of(divisor)) is not None
+
+
+def common_factor(*sizes: Any) -> Any:
+    """A size that divides them all, whatever the symbols are. For ints it is the greatest, and 0 if all are 0."""
+    if Size not in map(type, sizes):
+        return gcd(*sizes)
+    for candidate in sorted((n for n in sizes if type(n) is Size), key=hint):
+        if candidate.value > 0 and all(divides(candidate, n) for n in sizes):
+            return candidate
+    terms = [term for n in sizes for term in terms_of(n).items()]
+    shared: tuple[Atom, ...] = ()
+    for atom in terms[0][0]:
+        if atom.low > 0 and all(polynomial.without(monomial, (*shared, atom)) is not None for monomial, _ in terms):
+            shared += (atom,)
+    return candidate.like({shared: gcd(*(coefficient for _, coefficient in terms))})
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + b - 1) // b
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """`min`, which stays symbolic where either may be the smaller."""
+    if surely_le(a, b) or surely_le(b, a):
+        return a if surely_le(a, b) else b
+    return _extreme(min, smaller, a, b)
+
+
+def larger(a: Any, b: Any) -> Any:
+    """`max`, which stays symbolic where either may be the larger."""
+    if surely_le(a, b) or surely_le(b, a):
+        return b if surely_le(a, b) else a
+    return _extreme(max, larger, a, b)
+
+
+def _extreme(choose: Any, function: Any, a: Any, b: Any) -> Size:
+    low, high = map(choose, bounds(a), bounds(b))
+    atom = Atom(f"{choose.__name__}({a!r}, {b!r})", choose(hint(a), hint(b)), low, high, function, (a, b))
+    return (a if type(a) is Size else b).symbols.intern(atom)
