@@ -29,6 +29,7 @@ class Options:
     dynamic: bool | None = None  # whether sizes are symbolic: None once they have changed
     cuda_graphs: bool | None = None  # whether to replay through CUDA graphs: None where that pays
     eager_masks: bool = False  # whether dropout draws as eager does even under the default numerics
+    persistent: bool = False  # whether plans are kept on disk
     deterministic: bool = False  # as `torch.use_deterministic_algorithms`
 
     def with_torch_settings(self) -> "Options":

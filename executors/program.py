@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from executors.options import Options as Options  # released pickles name it here
+from prims.graph import Graph
 
 
 class Unsupported(ValueError):
@@ -38,7 +39,9 @@ class Fallback:
 
 
 class Run(Protocol):
-    def __call__(self, inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None) -> list: ...
+    def __call__(
+        self, inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None, sizes: tuple[int, ...] = ()
+    ) -> list: ...
 
 
 @dataclass
@@ -48,7 +51,8 @@ class Program:
     `run(inputs)` computes the outputs and makes the updates, without autograd. It empties the list `inputs`, so
     that each is freed after its last use. Inputs must have the specs that the graph was made for, but for their
     storage offsets, and the same addresses modulo 16. `out` supplies memory for outputs that are not views: each
-    has its output's spec, starts at a multiple of 16 bytes, and overlaps no input.
+    has its output's spec, starts at a multiple of 16 bytes, and overlaps no input. `sizes` has the value of each of
+    the graph's symbols, if it has any.
 
     Kernels build in the background until `wait` or the first `run`, which replaces `run` by a quicker one.
     """
@@ -57,3 +61,5 @@ class Program:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     wait: Callable[[], None] = lambda: None
+    graph: Graph | None = None
+    executable: Any = None  # the `Executable` that `run` follows, if there is just one

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -38,3 +39,14 @@ def allocator(device_type: str) -> Allocator:
 
 def raw_stream_getter(index: int) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, index)
+
+
+# A tensor over another's storage, given a shape, strides and a shift. Autograd does not know it as a view.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+_FUNCTIONS = {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+
+
+def quickest_call(op: Any) -> Callable[..., Any]:
+    """Torch's own functions parse their arguments in a third of the time that an overload takes."""
+    return _FUNCTIONS.get(str(op), op._op)

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
-from executors.program import Fallback, Program
-from prims.graph import INPUT, PICK, Graph, Node
-from prims.prim import Kind, in_layout, substitute
+from executors import events
+from executors.options import Options
+from executors.program import Fallback, Program, Unsupported
+from executors.torch_hooks import plain_calls
+from prims.graph import INPUT, PICK, Graph, Node, interpret
+from prims.prim import Kind, in_layout
 from refs.tracing.fallback import FALLBACK
 
 
@@ -24,29 +27,38 @@ def as_fallback(node: Node, reason: str) -> Fallback:
     return Fallback(name, reason, node.origin.location if node.origin else "", node.prim.kind is Kind.LIBRARY)
 
 
+def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options) -> None:
+    for fallback in fallbacks:
+        if options.refuses(fallback.library):
+            raise Unsupported(f"a strict run cannot leave {fallback.operation} to PyTorch: {fallback.reason}")
+
+
 def evaluate(graph: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Runs a graph with ordinary torch calls, so autograd can record it."""
-    values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    """Runs a graph of plain sizes with ordinary torch calls, so autograd can record it. It empties `inputs`."""
+    known = dict(zip(graph.inputs, inputs, strict=True))
     inputs.clear()
-    ends = {*graph.outputs, *(node for update in graph.updates for node in update)}
-    last_user = {operand: node for node in graph.nodes for operand in node.operands if operand not in ends}
-    for node in graph.nodes:
-        if node.prim is not INPUT:
-            values[node] = run_node(node, substitute(node.args, Node, values.__getitem__))
-            for operand in node.operands:
-                if last_user.get(operand) is node:
-                    values.pop(operand, None)
+    ends = [*graph.outputs, *graph.effects, *(node for update in graph.updates for node in update)]
+    values = dict(zip(ends, interpret(ends, known, run_node)))
     sources = [values[value].clone() if value.root.prim is INPUT else values[value] for _, value in graph.updates]
     for (target, _), source in zip(graph.updates, sources):
         values[target].copy_(source)
     return [values[node] for node in graph.outputs]
 
 
-def compile_aten(graph: Graph) -> Program:
-    def run(inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None) -> list:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            results = evaluate(graph, inputs)
+def compile_aten(graph: Graph, fallbacks: list[Fallback] | None = None) -> Program:
+    """`fallbacks` is what the program reports. By default that is the calls of operators."""
+
+    def run(
+        inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None, sizes: tuple[int, ...] = ()
+    ) -> list:
+        if events.listeners:
+            events.ran(program)
+        with plain_calls():
+            results = evaluate(graph.with_sizes(sizes), inputs)
             return [r if o is None else o.copy_(r) for r, o in zip(results, out)] if out else results
 
-    calls = [node for node in graph.nodes if node.prim.kind is Kind.LIBRARY or node.prim is FALLBACK]
-    return Program(run, fallbacks=[as_fallback(node, "a library call") for node in calls])
+    if fallbacks is None:
+        calls = [node for node in graph.nodes if node.prim.kind is Kind.LIBRARY or node.prim is FALLBACK]
+        fallbacks = [as_fallback(node, "a library call") for node in calls]
+    program = Program(run, fallbacks=fallbacks, graph=graph)
+    return program

@@ -9,75 +9,95 @@ from dataclasses import replace
 
 import torch
 
-from executors.driver.aten import as_fallback, compile_aten
+from executors import events
+from executors.driver import plan_cache
+from executors.driver.assemble import assemble
+from executors.driver.aten import compile_aten, refuse_if_strict
+from executors.driver.executable import Executable, KernelCode
 from executors.driver.launcher import Launcher, build_launcher
-from executors.driver.plan import Chooser, Launch, make_plan
+from executors.driver.plan import Chooser, make_plan
 from executors.options import Options
-from executors.program import Fallback, Program, Unsupported
-from executors.target import BuildError, Code, Target
+from executors.program import Fallback, Program
+from executors.target import BuildError, Target
 from prims.graph import Graph
+from prims.sizes import Symbols
 
 _SPILL_BYTES = 64  # of local memory; CUDA's trigonometric functions alone take up to this much stack
 
 
-def _start_build(code: Code, resident: int, target: Target) -> Callable[[], Launcher]:
-    """If the kernel spills, it is built again with the registers of fewer resident blocks."""
+def _start_build(kernel: KernelCode, target: Target) -> Callable[[], Launcher]:
+    """If the kernel spills, it is built again with the registers of fewer blocks on a multiprocessor."""
+    code, blocks = kernel
     pending = target.build(code)
 
     def wait() -> Launcher:
         built = pending()
-        if built.local_bytes <= _SPILL_BYTES or resident == 1:
+        if built.local_bytes <= _SPILL_BYTES or blocks == 1:
             return built.launch
-        heading = f"NV_KERNEL({code.threads}, {{}})"
-        fewer = resident * 2 // 3
-        text = code.text.replace(heading.format(resident), heading.format(fewer))
-        return _start_build(replace(code, text=text), fewer, target)()
+        heading, fewer = f"NV_KERNEL({code.threads}, {{}})", blocks * 2 // 3
+        text = code.text.replace(heading.format(blocks), heading.format(fewer))
+        return _start_build(KernelCode(replace(code, text=text), fewer), target)()
 
     return wait
 
 
-def _save_reproducer(graph: Graph, codes: list[Code], failure: BuildError) -> str:
+def _save_reproducer(graph: Graph, executable: Executable, failure: BuildError) -> str:
     with tempfile.NamedTemporaryFile("w", prefix="nvprims_", suffix=".txt", delete=False) as file:
-        file.write("\n\n".join([str(failure), str(graph), *(code.text for code in codes)]))
+        file.write("\n\n".join([str(failure), str(graph), *(kernel.code.text for kernel in executable.kernels)]))
     return file.name
+
+
+def _print_for_debugging(graph: Graph, executable: Executable) -> None:
+    texts = [kernel.code.text for kernel in executable.kernels]
+    print(graph, *(text[text.index("struct alignas(8) Params") :] for text in texts), sep="\n\n", file=sys.stderr)
+
+
+def plan_graph(
+    graph: Graph, options: Options, target: Target, misaligned: Collection[int], chooser: Chooser | None = None
+) -> Executable:
+    """Planning gets symbols of its own, so that the executable's guards are just those that planning added."""
+
+    def plan() -> Executable:
+        with events.stage("plan"):
+            symbols = graph.symbols and Symbols(graph.symbols.values)
+            own = graph.with_sizes(symbols.sizes) if symbols else graph
+            return assemble(make_plan(own, options, target.device, target.properties, misaligned, chooser), symbols)
+
+    return plan_cache.fetch(graph, options, target, misaligned, plan) if options.persistent else plan()
 
 
 def compile_generated(
     graph: Graph, options: Options, target: Target, misaligned: Collection[int], chooser: Chooser | None = None
 ) -> Program:
-    plan = make_plan(graph, target.device, target.properties, misaligned, chooser)
-    fallbacks = [as_fallback(node, reason) for node, reason in plan.external.items() if reason]
-    if options.strict and fallbacks:
-        raise Unsupported(f"a strict run cannot leave {fallbacks[0].operation} to PyTorch: {fallbacks[0].reason}")
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    executable = plan_graph(graph, options, target, misaligned, chooser)
+    refuse_if_strict(executable.fallbacks, options)
     if os.environ.get("NVPRIMS_DEBUG"):
-        print(
-            graph,
-            *(launch.report.source[launch.report.source.index("struct alignas(8) Params") :] for launch in launches),
-            sep="\n\n",
-            file=sys.stderr,
-        )
-    builds = [_start_build(launch.source.code, launch.report.schedule.resident, target) for launch in launches]
-    program = Program(lambda inputs, out=None: [], [launch.report for launch in launches], fallbacks)
+        _print_for_debugging(graph, executable)
+    builds = [_start_build(kernel, target) for kernel in executable.kernels]
 
     def wait() -> None:
         """All kernels are built before any runs, so that a failure leaves the inputs as they were."""
         if program.run is not first_run:
             return
         try:
-            program.run = build_launcher(plan, target, [build() for build in builds])
+            with events.stage("build"):
+                kernels = [build() for build in builds]
+                telling = "if events.listeners: events.ran(program)"
+                program.run = build_launcher(executable, target, kernels, telling, events=events, program=program)
         except BuildError as failure:
-            if options.strict or any("namespace user" in launch.report.source for launch in launches):
+            if options.strict or any(hasattr(node.prim, "cuda_source") for node in graph.nodes):
                 raise
-            path = _save_reproducer(graph, [launch.source.code for launch in launches], failure)
+            path = _save_reproducer(graph, executable, failure)
             warnings.warn(f"a kernel failed to compile, so PyTorch runs this graph; see {path}", stacklevel=2)
-            program.run = compile_aten(graph).run
             program.kernels.clear()
             program.fallbacks.append(Fallback("the whole graph", f"a kernel failed to compile; see {path}"))
+            program.run, program.executable = compile_aten(graph, program.fallbacks).run, None
 
-    def first_run(inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None) -> list:
+    def first_run(
+        inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None, sizes: tuple[int, ...] = ()
+    ) -> list:
         wait()
-        return program.run(inputs, out)
+        return program.run(inputs, out, sizes)
 
-    program.run, program.wait = first_run, wait
+    program = Program(first_run, list(executable.reports), list(executable.fallbacks), wait, graph, executable)
     return program

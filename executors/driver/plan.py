@@ -52,17 +52,18 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Launch:
+class PlannedLaunch:
     source: KernelSource
     creates: list[Node]  # the buffers to allocate for it
     report: Kernel
+    blocks_per_sm: int = 1  # that its heading promises
 
 
 @dataclass(frozen=True)
 class Plan:
     graph: Graph
-    steps: list[Launch | Node | Update]
-    external: dict[Node, str]
+    steps: list[PlannedLaunch | Node | Update]
+    extern_calls: dict[Node, str]
     aliases: dict[Node, Node]
 
 
@@ -164,7 +165,7 @@ class _Planner:
         sweeps = (job for other, job in self.jobs.items() if job.workspace_rows and other.bit & group.ancestry)
         return any(read.buffer in large for job in sweeps for stage in job.problem.stages for read in stage.reads)
 
-    def steps(self) -> list[Launch | Node | Update]:
+    def steps(self) -> list[PlannedLaunch | Node | Update]:
         """Independent jobs with the same code become one launch, placed where the first of them is due."""
         order = in_order(self.fuser.live())
         order = [g for g in order if g.call or any(s.role is Role.UPDATE or s.node in self.stored for s in g.stages)]
@@ -173,7 +174,7 @@ class _Planner:
             if group.stages:
                 job = self.jobs[group] = self.jobs.get(group) or self.job(group)
                 alike[_likeness(job)].append(group)
-        steps: list[Launch | Node | Update] = []
+        steps: list[PlannedLaunch | Node | Update] = []
         numbers: dict[Group, int] = {}  # of the kernel that does each group
         done, count = set(self.fuser.live()) - set(order), 0
         for group in order:
@@ -197,7 +198,7 @@ class _Planner:
         made = sum(node.nbytes for node in problem.stored)
         return made <= 2**24 or all(stage.role is Role.UPDATE for stage in group.stages)
 
-    def launch(self, batch: list[Group], numbers: dict[Group, int]) -> Launch:
+    def launch(self, batch: list[Group], numbers: dict[Group, int]) -> PlannedLaunch:
         jobs = [self.jobs[group] for group in batch]
         source = complete(jobs[0].name, jobs[0].schedule, [job.template for job in jobs])
         origins = [origin for job in jobs for origin in job.problem.origins]
@@ -224,7 +225,7 @@ class _Planner:
             for s in job.problem.stages
             if s.role is not Role.SCATTER and s.node in job.problem.stored
         ]
-        return Launch(source, list(dict.fromkeys(creates)), report)
+        return PlannedLaunch(source, list(dict.fromkeys(creates)), report, jobs[0].schedule.blocks_per_sm)
 
 
 def _likeness(job: Job) -> tuple:
@@ -242,15 +243,15 @@ def _likeness(job: Job) -> tuple:
 
 def make_plan(
     graph: Graph,
+    options: Options,
     device: torch.device,
     properties: Properties,
     misaligned: Collection[int] = (),
     chooser: Chooser | None = None,
-    options: Options | None = None,
 ) -> Plan:
-    planner = _Planner(graph, device, properties, misaligned, chooser, options or Options().with_torch_settings())
+    planner = _Planner(graph, device, properties, misaligned, chooser, options)
     planner.fuse()
     steps = planner.steps()
     called = {step for step in steps if isinstance(step, Node)}
-    external = {node: reason for node, reason in planner.legalized.extern_calls.items() if node in called}
-    return Plan(planner.legalized.graph, steps, external, planner.legalized.aliases)
+    extern_calls = {node: reason for node, reason in planner.legalized.extern_calls.items() if node in called}
+    return Plan(planner.legalized.graph, steps, extern_calls, planner.legalized.aliases)

@@ -24,15 +24,17 @@ def realigning(program: Program, graph: Graph, suspects: Collection[int]) -> Pro
     updated = {positions[update.target.root] for update in graph.updates}
     viewed = [positions.get(node.root) for node in graph.outputs]
 
-    def run(inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None) -> list:
+    def run(
+        inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None, sizes: tuple[int, ...] = ()
+    ) -> list:
         stray = {i: inputs[i].untyped_storage() for i in suspects if inputs[i].data_ptr() % inputs[i].element_size()}
         if not stray:
-            return program.run(inputs, out)
+            return program.run(inputs, out, sizes)
         with plain_calls():
             copies = {storage: storage.clone() for storage in set(stray.values())}
             for i, storage in stray.items():
                 inputs[i] = _in_storage(inputs[i], copies[storage])
-            results = program.run(inputs, out)
+            results = program.run(inputs, out, sizes)
             for storage in {stray[i] for i in updated.intersection(stray)}:
                 storage.copy_(copies[storage])
             return [_in_storage(a, stray[i]) if i in stray else a for a, i in zip(results, viewed)]

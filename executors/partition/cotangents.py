@@ -53,4 +53,4 @@ def specialise(graph: Graph, layouts: Sequence[Shape | None]) -> tuple[Graph, li
             dead.add(node)
         new[node] = Node(node.prim, substitute(node.args, Node, operands.__getitem__), node.spec, node.origin)
     remain = [node not in dead for node in graph.outputs]
-    return Graph(inputs, [new[node] for node in graph.outputs if node not in dead], settled=graph.settled), remain
+    return Graph(inputs, [new[node] for node in graph.outputs if node not in dead], optimized=graph.optimized), remain

@@ -142,7 +142,7 @@ def split(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]
                 if node not in new:
                     new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
     inputs = [*(new[node] for node in saved), *graph.inputs[first:]]
-    backward = Graph(inputs, [new[node] for node in ends], settled=graph.settled)
+    backward = Graph(inputs, [new[node] for node in ends], optimized=graph.optimized)
     saved = [Node(prims.clone, (node, node.spec.strides)) if node in mutated else node for node in saved]
     extra = [node for node in saved if node.prim is not INPUT and node not in forward.outputs]
     return Halves(replace(forward, outputs=[*forward.outputs, *extra]), backward, saved)

@@ -81,10 +81,10 @@ def _run(passes: list[Pass], graph: Graph, options: Options) -> Graph:
 
 def optimize(graph: Graph, options: Options) -> Graph:
     """Step 1. The result is marked, and so are the halves of its partition, so that nothing goes through twice."""
-    if graph.settled:
+    if graph.optimized:
         return graph
     graph = _run(WHOLE_GRAPH, graph, options)
-    return graph if options.executor == "aten" or graph.settled else replace(graph, settled=True)
+    return graph if options.executor == "aten" or graph.optimized else replace(graph, optimized=True)
 
 
 def legalize(graph: Graph, destination: Destination, options: Options) -> Legalized:

@@ -6,13 +6,11 @@ a multiply-add within one torch call is contracted, and what ends in half precis
 """
 
 from collections import Counter
-from dataclasses import replace
 from math import prod
 
 import torch
 
 import prims
-from executors.passes.dropout import use_cheap_masks
 from prims.graph import Graph, Node
 from prims.prim import Kind, Prim
 
@@ -112,11 +110,3 @@ def choose_precision(graph: Graph) -> Graph:
 def round_as_eager(graph: Graph) -> Graph:
     """Treats every value as exact."""
     return _rewrite(graph, set(graph.nodes), set(), cheaper_functions=False)
-
-
-def quick_draws(graph: Graph) -> Graph:
-    return use_cheap_masks(graph)
-
-
-def settle(graph: Graph, like_eager: bool) -> Graph:
-    return replace(round_as_eager(graph) if like_eager else choose_precision(graph), settled=True)

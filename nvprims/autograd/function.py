@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 import prims
-from executors.driver.compile import compile_graph, settle
+from executors.driver.compile import compile_graph
 from executors.options import Options
 from executors.partition.cotangents import specialise
 from executors.partition.split import is_call, split
+from executors.passes.pipeline import optimize
 from executors.program import Program
 from nvprims import torch_hooks
 from nvprims.autograd.double_backward import Unfused
@@ -37,7 +38,7 @@ class Step:
         self, traced: Trace, options: Options, misaligned: Sequence[int], reach: Callable | None, expect_loss: bool
     ) -> None:
         """With `expect_loss`, backward is first built for the case that only 0-dim outputs, if any, get cotangents."""
-        graph = settle(traced.graph, options)
+        graph = optimize(traced.graph, options)
         mutated = {graph.inputs[i] for i in traced.mutated}
         halves = forward, backward, saved = split(graph, traced.outputs, len(traced.differentiable), mutated)
         if traced.pinned and any(node.prim is prims.clone and node.operands[0] in mutated for node in saved):

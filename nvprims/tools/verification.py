@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 import prims
-from executors.driver.compile import settle
+from executors.driver.assemble import assemble
 from executors.driver.launcher import build_launcher
-from executors.driver.plan import Launch, make_plan
-from executors.options import parse_options
+from executors.driver.plan import PlannedLaunch, make_plan
+from executors.options import Options, parse_options
 from executors.partition.split import split
 from executors.passes.legalize import PARTIAL
+from executors.passes.pipeline import optimize
 from executors.program import Kernel, Unsupported
 from executors.runtime.emulator.target import emulator_target
 from executors.runtime.gpu import gpu_target
@@ -94,7 +95,7 @@ def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -
         traced = trace(fn, args, kwargs, State(fn, args, kwargs), Source(), options)
     except Untraceable as refusal:
         raise Unsupported(f"there are no kernels to verify, as the call cannot be traced: {refusal}") from refusal
-    graph = settle(traced.graph, options)
+    graph = optimize(traced.graph, options)
     devices = {node.spec.device for node in graph.nodes if isinstance(node.spec, Spec)}
     gpus = sorted(device.index for device in devices if device.type == "cuda")
     target = gpu_target(gpus[0]) if gpus and options.executor == "nvprims" else emulator_target()
@@ -132,8 +133,8 @@ def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def _check_graph(graph: Graph, inputs: list[Any], target: Target, backward: bool) -> tuple[list[Check], list]:
     """Runs the graph's kernels on copies, keeping every buffer. Returns their checks, and the graph's outputs."""
     copies = _copies(inputs)
-    plan = make_plan(graph, target.device, target.properties, misaligned_among(copies))
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    plan = make_plan(graph, Options().with_torch_settings(), target.device, target.properties, misaligned_among(copies))
+    launches = [step for step in plan.steps if isinstance(step, PlannedLaunch)]
     touched = [{p.source for p in launch.source.parameters if p.kind == "pointer"} for launch in launches]
     results: list[list[tuple[Node, Node]]] = [[] for _ in launches]  # what each wrote, and what that should equal
     for number, launch in enumerate(launches):
@@ -147,9 +148,9 @@ def _check_graph(graph: Graph, inputs: list[Any], target: Target, backward: bool
 
     called = [step for step in plan.steps if isinstance(step, Node) and isinstance(step.spec, Spec)]
     watched = list(dict.fromkeys([*plan.graph.outputs, *called, *(node for own in results for node, _ in own)]))
-    builds = [target.build(launch.source.code) for launch in launches]
-    watching = replace(plan, graph=replace(plan.graph, outputs=watched))
-    buffers = dict(zip(watched, build_launcher(watching, target, [build().launch for build in builds])(copies)))
+    executable = assemble(replace(plan, graph=replace(plan.graph, outputs=watched)))
+    builds = [target.build(kernel.code) for kernel in executable.kernels]
+    buffers = dict(zip(watched, build_launcher(executable, target, [build().launch for build in builds])(copies)))
     given = {node: buffers[node] for node in called} | dict(zip(plan.graph.inputs, inputs))
 
     checks = []

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from executors.driver.compile import settle
-from executors.driver.plan import Launch, make_plan
+from executors.driver.plan import PlannedLaunch, make_plan
 from executors.options import Options
+from executors.passes.pipeline import optimize
 from executors.runtime.nvrtc import compile_cubin
 from executors.target import Properties
 from prims.layout import channels_last_strides, contiguous_strides, same_strides
@@ -42,9 +42,9 @@ class Calls:
 
     def kernels(self, *outputs):
         """How many kernels compute the outputs. All else must be library calls."""
-        plan = make_plan(settle(self.tracer.graph(outputs), Options()), CUDA, Properties())
-        assert all(node.prim.kind is Kind.LIBRARY for node, reason in plan.external.items() if reason)
-        launches = [step for step in plan.steps if isinstance(step, Launch)]
+        plan = make_plan(optimize(self.tracer.graph(outputs), Options()), Options(), CUDA, Properties())
+        assert all(node.prim.kind is Kind.LIBRARY for node, reason in plan.extern_calls.items() if reason)
+        launches = [step for step in plan.steps if isinstance(step, PlannedLaunch)]
         assert all(compile_cubin(launch.source.code.text, (9, 0))[0] for launch in launches)
         return len(launches)
 

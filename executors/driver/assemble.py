@@ -1,0 +1,154 @@
+"""Turns a plan, which speaks of nodes, into an executable, which speaks of numbered buffers."""
+
+from collections import defaultdict
+from typing import Any
+
+import prims
+from executors.cuda.parameters import Parameter
+from executors.driver.aten import as_fallback
+from executors.driver.executable import (
+    Allocate,
+    Call,
+    Conform,
+    Copy,
+    Executable,
+    Formula,
+    Free,
+    HostElement,
+    KernelCode,
+    Launch,
+    Layout,
+    Pointer,
+    Seed,
+    Step,
+    Tensor,
+)
+from executors.driver.plan import Plan, PlannedLaunch
+from prims.graph import PICK, Node, Update
+from prims.prim import Kind, Spec
+from prims.sizes import Symbolic, Symbols, identical
+from refs.tracing.fallback import FALLBACK
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Symbolic):
+        return Formula(value.text)
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _layout(spec: Spec) -> Layout:
+    return Layout(_plain(spec.shape), _plain(spec.strides), spec.dtype)
+
+
+class _Assembler:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, graph = plan, plan.graph
+        self.steps: list[Step] = []
+        self.kernels: dict[KernelCode, int] = {}
+        self.numbers = {node: number for number, node in enumerate(graph.inputs)}
+        self.count = len(graph.inputs)
+        self.last_use: dict[int, int] = {}  # the step, for each buffer
+        self.supplied = {node: i for i, node in reversed(list(enumerate(graph.outputs)))}
+        self.picks: dict[Node, list[Node]] = defaultdict(list)
+        # Results that only go on to another library call, as attention's workspaces do, are passed on untouched.
+        self.inspected = {node.root for node in graph.nodes if node.root is not node}
+        for step in plan.steps:
+            if isinstance(step, PlannedLaunch):
+                self.inspected.update(p.source for p in step.source.parameters if p.kind == "pointer")
+            elif isinstance(step, Node) and step.prim is PICK:
+                self.picks[step.args[0]].append(step)
+
+    def new_buffer(self, *nodes: Node) -> int:
+        self.numbers |= dict.fromkeys(nodes, self.count)
+        self.count += 1
+        return self.buffer(nodes[0])
+
+    def buffer(self, node: Node) -> int:
+        """Its number, for use by the next step."""
+        number = self.numbers[self.plan.aliases.get(node, node)]
+        self.last_use[number] = len(self.steps)
+        return number
+
+    def tensor(self, node: Node) -> Tensor:
+        if node.root is node:
+            return Tensor(self.buffer(node))
+        return Tensor(self.buffer(node.root), _layout(node.spec), _plain(node.spec.offset - node.root.spec.offset))
+
+    def argument(self, arg: Any) -> Any:
+        if isinstance(arg, Node):
+            return self.tensor(arg)
+        return tuple(map(self.argument, arg)) if isinstance(arg, tuple) else _plain(arg)
+
+    def parameter(self, parameter: Parameter) -> Any:
+        if parameter.kind == "pointer":
+            return Pointer(self.buffer(parameter.source))
+        if parameter.kind == "seed":
+            return Seed(self.buffer(parameter.source))
+        if parameter.kind == "host":
+            node, shift = parameter.source
+            return HostElement(self.buffer(node), None if identical((node.numel, shift), (1, 0)) else _plain(shift))
+        return _plain(parameter.source)
+
+    def allocate(self, node: Node) -> None:
+        self.steps.append(Allocate(self.new_buffer(node), _layout(node.spec), self.supplied.get(node)))
+
+    def launch(self, planned: PlannedLaunch) -> None:
+        for node in planned.creates:
+            self.allocate(node)
+        source = planned.source
+        kernel = self.kernels.setdefault(KernelCode(source.code, planned.blocks_per_sm), len(self.kernels))
+        arguments = tuple(map(self.parameter, source.parameters))
+        self.steps.append(Launch(kernel, _plain(source.blocks), source.format, arguments))
+
+    def call_operator(self, node: Node) -> None:
+        operator, *args = node.args
+        picks = [[pick for pick in self.picks[node] if pick.args[1] == i] for i in range(len(node.spec))]
+        arguments = self.argument(tuple(args))
+        results = tuple(self.new_buffer(*nodes) if nodes else None for nodes in picks)
+        self.steps.append(Call(node.prim.name, str(operator), arguments, results))
+        is_plain_product = node.prim is prims.matmul and not operator.name().startswith("aten::_")
+        for nodes in picks:
+            if not (is_plain_product or self.inspected.isdisjoint(nodes)):  # cuBLAS's result is always contiguous
+                self.steps.append(Conform(self.buffer(nodes[0]), _layout(nodes[0].spec)))
+
+    def add(self, step: PlannedLaunch | Node | Update) -> None:
+        if isinstance(step, PlannedLaunch):
+            self.launch(step)
+        elif isinstance(step, Update):
+            self.steps.append(Copy(self.tensor(step.target), self.tensor(step.value)))
+        elif step.prim.kind is Kind.LIBRARY or step.prim is FALLBACK:
+            self.call_operator(step)
+        elif step not in self.plan.extern_calls:
+            self.allocate(step)  # it has no elements
+        elif step.prim is not PICK:
+            self.steps.append(Call(step.prim.name, None, self.argument(step.args), (self.new_buffer(step),)))
+
+    def with_frees(self) -> tuple[Step, ...]:
+        """The steps, each followed by the release of what it was the last to use."""
+        dead: dict[int, list[int]] = defaultdict(list)
+        for buffer, position in self.last_use.items():
+            dead[position].append(buffer)
+        steps: list[Step] = []
+        for position, step in enumerate(self.steps):
+            steps.append(step)
+            if position in dead:
+                steps.append(Free(tuple(dead[position])))
+        return tuple(steps)
+
+
+def assemble(plan: Plan, symbols: Symbols | None = None) -> Executable:
+    """`symbols` are those that the plan was made in. Their guards become the executable's."""
+    assembler = _Assembler(plan)
+    for step in plan.steps:
+        assembler.add(step)
+    outputs = tuple(map(assembler.tensor, plan.graph.outputs))
+    return Executable(
+        inputs=len(plan.graph.inputs),
+        steps=assembler.with_frees(),
+        outputs=outputs,
+        kernels=tuple(assembler.kernels),
+        reports=tuple(step.report for step in plan.steps if isinstance(step, PlannedLaunch)),
+        fallbacks=tuple(as_fallback(node, reason) for node, reason in plan.extern_calls.items() if reason),
+        symbols=len(symbols.sizes) if symbols else 0,
+        guards=tuple(symbols.guards) if symbols else (),
+    )
