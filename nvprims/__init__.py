@@ -1,5 +1,8 @@
 """Runs PyTorch code as fused, generated CUDA kernels."""
 
+from nvprims import shadowing  # noqa: F401  (first, as it explains why the imports below would fail)
+
+# isort: split
 from executors.program import Unsupported as Unsupported
 from nvprims.deferred.mode import TorchRefsNvfuserCapabilityMode as TorchRefsNvfuserCapabilityMode
 from nvprims.deferred.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode
