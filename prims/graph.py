@@ -79,6 +79,15 @@ class Node:
         start, root = self.spec.offset - self.root.spec.offset, self.root
         return start < 0 or start + span(self.shape, self.spec.strides) > span(root.shape, root.spec.strides)
 
+    def copied(self, new: Mapping["Node", "Node"]) -> "Node":
+        """A later node of the same operation on the `new` operands, which must have the specs of the old ones."""
+        copy = Node.__new__(Node)
+        copy.prim, copy.spec, copy.origin, copy.number = self.prim, self.spec, self.origin, next(Node._numbers)
+        copy.args = substitute(self.args, Node, new.__getitem__)
+        copy.operands = tuple([new[operand] for operand in self.operands])
+        copy.root = copy.operands[0].root if self.prim.kind is Kind.VIEW else copy
+        return copy
+
     def with_operands(self, new: Callable[["Node"], "Node"]) -> "Node":
         """The same operation on other operands, which must have the specs of the old ones."""
         if all(new(operand) is operand for operand in self.operands):
@@ -199,8 +208,7 @@ class Graph:
         new: dict[Node, Node] = {node: node for node in self.inputs}
         for node in self.nodes:
             if node not in new:
-                copy = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
-                new[node] = rule(node, copy)
+                new[node] = rule(node, node.copied(new))
         return self._of(new)
 
     def __str__(self) -> str:

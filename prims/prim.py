@@ -54,9 +54,15 @@ def substitute(args: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """`args` with each instance of `kind` replaced, through nested tuples and lists, which all become tuples."""
     if isinstance(args, kind):
         return replace(args)
-    if isinstance(args, (tuple, list)) and not isinstance(args, Spec):
-        return tuple([substitute(arg, kind, replace) for arg in args])
-    return args
+    if not isinstance(args, (tuple, list)) or type(args) is Spec:
+        return args
+    items = []
+    for arg in args:  # every stage spends time here, so leaves are not given a call of their own
+        if isinstance(arg, kind):
+            items.append(replace(arg))
+        else:
+            items.append(substitute(arg, kind, replace) if isinstance(arg, (tuple, list)) else arg)
+    return tuple(items)
 
 
 PRIMS: dict[str, "Prim"] = {}  # by name, which is how plain data refers to one

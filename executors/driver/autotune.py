@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from executors.cuda.source import KernelSource, complete
-from executors.driver.plan import Job
+from executors.driver.jobs import Job
 from executors.fusion.stage import Role
 from executors.runtime import disk_cache
 from executors.scheduling.heuristics import candidates

@@ -14,8 +14,9 @@ from executors.driver import plan_cache
 from executors.driver.assemble import assemble
 from executors.driver.aten import compile_aten, refuse_if_strict
 from executors.driver.executable import Executable, KernelCode
+from executors.driver.jobs import Chooser
 from executors.driver.launcher import Launcher, build_launcher
-from executors.driver.plan import Chooser, make_plan
+from executors.driver.plan import make_plan
 from executors.options import Options
 from executors.program import Fallback, Program
 from executors.target import BuildError, Target

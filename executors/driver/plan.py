@@ -1,16 +1,15 @@
 """From a graph to the launches and PyTorch calls that compute it, in order. Nothing here needs a GPU."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import torch
 
 import prims
 from executors.cuda.expressions import STORAGE, cannot_generate
-from executors.cuda.kernel import Template, write_kernel
 from executors.cuda.source import KernelSource, complete, struct_bytes
+from executors.driver.jobs import Chooser, Job, JobWriter
 from executors.fusion.groups import Fuser, Group, in_order
 from executors.fusion.materialize import Materialization, choose_materialized
 from executors.fusion.second_pass import not_worth_storing, worth_transposing
@@ -18,37 +17,14 @@ from executors.fusion.stage import Role, Stage, stages_of
 from executors.options import Options
 from executors.passes.legalize import Destination
 from executors.passes.pipeline import legalize
-from executors.passes.split_reductions import FINISH, Partial
+from executors.passes.split_reductions import FINISH
 from executors.program import Kernel
-from executors.scheduling.body import lower_group
-from executors.scheduling.fitting import leaner_schedules
-from executors.scheduling.heuristics import choose, floor_power
+from executors.scheduling.heuristics import floor_power
 from executors.scheduling.problem import Problem, make_problem
-from executors.scheduling.schedule import Schedule
 from executors.target import Properties
 from prims.graph import INPUT, Graph, Node, Update
 
-Chooser = Callable[[Problem, Callable[[Schedule], "Job"]], Schedule]
 _MAX_JOBS = 128  # in one launch
-
-
-@dataclass(frozen=True)
-class Job:
-    """A group with its schedule and its code."""
-
-    problem: Problem
-    schedule: Schedule
-    template: Template
-    workspace_rows: dict[Partial, int]
-
-    @property
-    def name(self) -> str:
-        """After the operators that it fuses. Nothing but letters and digits of their names gets through."""
-        words = [
-            re.sub("[^a-z0-9]+", "_", origin.name.lower().removeprefix("aten.").split(".")[0]).strip("_")
-            for origin in self.problem.origins
-        ]
-        return "_".join(["fused", *list(dict.fromkeys(filter(None, words)))[:6]])[:96]
 
 
 @dataclass(frozen=True)
@@ -77,11 +53,12 @@ class _Planner:
         chooser: Chooser | None,
         options: Options,
     ) -> None:
-        self.device, self.properties, self.chooser = device, properties, chooser
+        self.device, self.properties = device, properties
         self.legalized = legalized = legalize(graph, Destination(device, properties, cannot_generate), options)
         self.misaligned = {graph.inputs[i] for i in misaligned}
         self.misaligned |= {node for node, memory in legalized.aliases.items() if memory in self.misaligned}
         self.jobs: dict[Group, Job] = {}
+        self.writer = JobWriter(device, properties, self.misaligned, chooser)
 
     def group(self, materialized: Materialization, alone: Collection[Node] = ()) -> list[Group]:
         """Merges all but the stages that finish split reductions, and returns those."""
@@ -139,23 +116,7 @@ class _Planner:
     def job(self, group: Group) -> Job:
         stored = [stage.node for stage in group.stages if stage.role is not Role.UPDATE and stage.node in self.stored]
         problem = make_problem(group.stages, stored, self.misaligned)
-
-        def write(schedule: Schedule) -> Job:
-            packed = problem.packed(schedule.pack)
-            body = lower_group(packed, schedule, self.memory.__contains__, self.device)
-            return Job(problem, schedule, write_kernel(packed, schedule, body, self.misaligned), body.workspace_rows)
-
-        def with_schedule(schedule: Schedule) -> Job:
-            """The job with this schedule, or with a leaner one if the device lacks the shared memory."""
-            job = write(schedule)
-            for leaner in leaner_schedules(schedule, problem, self.properties):
-                if job.template.shared_bytes <= self.properties.shared_per_block:
-                    break
-                job = write(leaner)
-            return job
-
-        schedule = self.chooser(problem, with_schedule) if self.chooser else choose(problem, self.properties)
-        return with_schedule(replace(schedule, backwards=self.follows_a_sweep(group, problem)))
+        return self.writer.job(problem, self.memory.__contains__, self.follows_a_sweep(group, problem))
 
     def follows_a_sweep(self, group: Group, problem: Problem) -> bool:
         """Whether it reads again a large tensor whose end a split reduction has left in the L2 cache."""
@@ -173,7 +134,7 @@ class _Planner:
         for group in order:
             if group.stages:
                 job = self.jobs[group] = self.jobs.get(group) or self.job(group)
-                alike[_likeness(job)].append(group)
+                alike[job.likeness].append(group)
         steps: list[PlannedLaunch | Node | Update] = []
         numbers: dict[Group, int] = {}  # of the kernel that does each group
         done, count = set(self.fuser.live()) - set(order), 0
@@ -184,7 +145,7 @@ class _Planner:
             elif group not in done:
                 job = self.jobs[group]
                 most = min(_MAX_JOBS, floor_power(self.properties.max_parameter_bytes // struct_bytes(job.template)))
-                ready = [g for g in alike[_likeness(job)] if g not in done and g.after <= done]
+                ready = [g for g in alike[job.likeness] if g not in done and g.after <= done]
                 batch = [group, *(g for g in ready if g is not group and self.may_run_early(g))][:most]
                 steps.append(self.launch(batch, numbers))
                 numbers |= dict.fromkeys(batch, count)
@@ -226,19 +187,6 @@ class _Planner:
             if s.role is not Role.SCATTER and s.node in job.problem.stored
         ]
         return PlannedLaunch(source, list(dict.fromkeys(creates)), report, jobs[0].schedule.blocks_per_sm)
-
-
-def _likeness(job: Job) -> tuple:
-    template, schedule = job.template, job.schedule
-    types = tuple(field.type for field in template.parameters.fields)
-    return (
-        template.text,
-        types,
-        tuple(template.custom),
-        template.parameters.index_type,
-        schedule.threads,
-        schedule.cluster,
-    )
 
 
 def make_plan(

@@ -36,7 +36,7 @@ def forced(name):
         return choose(problem, replace(few, shared_per_block=0) if name == "stream" else few, FORCINGS[name])
 
     with (
-        mock.patch("executors.driver.plan.choose", forced_choice),
+        mock.patch("executors.driver.jobs.choose", forced_choice),
         mock.patch("executors.passes.thresholds.LARGE", 64),
         mock.patch("executors.fusion.domain.LONG_RUN", 32),
         mock.patch.multiple("executors.fusion.stage", _MANY_POINTS=64, _MUCH_WORK=4),
