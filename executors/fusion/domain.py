@@ -1,7 +1,9 @@
-"""The one rule for which stages may share a kernel: their axes must divide into batch, rows and inner.
+"""A kernel's iteration domain: its axes, divided into batch, rows and inner.
 
 *Inner* axes run across a row's threads and vectors, and row reductions reduce exactly those. Column sums run down
 the *rows*. *Batch* axes only multiply the grid. Unrolled axes belong to none, as each thread covers them whole.
+
+That stages have such a domain in common is the one rule for whether they may share a kernel.
 """
 
 import itertools
@@ -10,7 +12,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from executors.fusion.stage import Access, Role, Stage
-from executors.lowering.index import ZERO, Axis
+from executors.lowering.index import NO_AXES, ZERO, Axis
 from executors.lowering.terms import Coverage
 from executors.passes import thresholds
 from executors.passes.thresholds import MIN_RUN, is_poor_run
@@ -18,6 +20,9 @@ from executors.passes.thresholds import MIN_RUN, is_poor_run
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
 MANY_ROWS = 64  # that share their columns' operands, and are then enough to lie side by side in a block
 LONG_RUN = 16384  # elements that fill their blocks, however the last is left
+FEW_ROWS = 8  # that are worth a loop, if they are long
+MIN_COLUMNS = 32  # that fill a warp
+_ELEMENTWISE = (Role.VALUE, Role.UPDATE)
 
 
 class Refusal(Exception):
@@ -26,29 +31,28 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Domain:
-    """Each space lists its axes outermost first."""
+    """A kernel's iteration domain. Each of its three parts lists its axes outermost first."""
 
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     lead: Access  # the access whose memory order the kernel follows
-    outer: bool = False  # whether memory runs along the rows rather than along the inner axes
+    outer: bool = False  # whether memory runs along the rows and not the inner axes, as in an outer reduction
     transposed: bool = False  # whether it runs along the last row axis for some other large read
 
     def coverage(self, stage: Stage) -> Coverage:
-        """column: down the rows, by each thread. tile: along a block's part of a row. segment: by a few lanes."""
+        """What each accumulator of a partial stage takes in."""
         reduced = stage.reduced
         if self.transposed:
             return Coverage.COLUMN
         if reduced.issuperset(self.inner):
             return Coverage.TILE
-        return (
-            Coverage.COLUMN
-            if self.rows and reduced.issuperset(self.rows) and not self.sums_subrows(stage)
-            else Coverage.SUBROW
-        )
+        if self.rows and reduced.issuperset(self.rows):
+            return Coverage.COLUMN
+        return Coverage.SUBROW
 
     def sums_subrows(self, stage: Stage) -> bool:
+        """Whether a partial stage's stretches of a row are long enough for neighbouring threads to sum."""
         return extent(self.subrow(stage)) % MIN_RUN == 0 and not stage.reduced.issuperset(self.rows)
 
     def subrow(self, stage: Stage) -> tuple[Axis, ...]:
@@ -81,91 +85,131 @@ def _order(axes: frozenset[Axis], lead: Access, stage: Stage) -> list[Axis]:
     return sorted((axis for axis in logical if axis in axes), key=lambda axis: -abs(strides.get(axis, 2**62)))
 
 
+class _Work:
+    """Stages that are to share a kernel, sorted by what they mean for its domain."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.stages = stages
+        self.axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
+        self.is_large = extent(self.axes) >= thresholds.LARGE
+        self.full = [stage for stage in stages if _rolled(stage.axes) == self.axes]  # those that have every axis
+        self.reductions = [stage for stage in stages if stage.role is Role.REDUCE]
+        self.partials = [stage for stage in stages if stage.role is Role.PARTIAL]
+        self.reduced = _rolled(self.reductions[0].reduced) if self.reductions else frozenset()
+        self._produced = {stage.node for stage in stages if stage.role is not Role.UPDATE}
+        self.writes = [stage.write for stage in self.full if stage.role in _ELEMENTWISE]
+        self.reads = [read for read in self.outside_reads(stages) if read.elements]
+
+    def outside_reads(self, stages: Sequence[Stage]) -> list[Access]:
+        """What some of the stages read that the kernel does not compute."""
+        return [read for stage in stages for read in stage.reads if read.buffer not in self._produced]
+
+
 def find_domain(stages: Sequence[Stage]) -> Domain:
-    axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
-    if stages[0].role is Role.SCAN:  # it has a kernel to itself
-        (scan,) = stages
-        order = _order(axes, scan.write, scan)
-        along = scan.point[scan.node.args[1]].axes
-        others, scanned = (tuple(axis for axis in order if (axis in along) is kind) for kind in (False, True))
-        return Domain((), others, scanned, scan.write, outer=order[-1] not in along)
-    full = [stage for stage in stages if _rolled(stage.axes) == axes]
-    reductions = [stage for stage in stages if stage.role is Role.REDUCE]
-    partials = [stage for stage in stages if stage.role is Role.PARTIAL]
-    reduced = _rolled(reductions[0].reduced) if reductions else frozenset()
-    if not full or any(_rolled(s.reduced) != reduced or _rolled(s.axes) != axes for s in reductions):
-        raise Refusal("their reductions run over different axes")
-    if not all(_rolled(stage.reduced) for stage in reductions + partials):
-        raise Refusal("one reduces over the parts of the other's cat")
-    for stage in stages:
-        own = _rolled(stage.axes)
-        if own != axes and not (reductions and own == axes - reduced and stage.role in (Role.VALUE, Role.UPDATE)):
-            raise Refusal("their shapes differ by more than a reduced row")
-    produced = {stage.node for stage in stages if stage.role is not Role.UPDATE}
-    writes = [stage.write for stage in full if stage.role in (Role.VALUE, Role.UPDATE)]
-    reads = [read for stage in stages for read in stage.reads if read.buffer not in produced and read.elements]
-    candidates = [*reads, *writes] if reductions or partials or not writes else writes
-    nowhere = Access(full[0].node, ZERO, 0)
-    lead = max(candidates, key=lambda a: (len(axes.intersection(a.index.terms)), a.nbytes), default=nowhere)
-    order = _order(axes, lead, full[0])
-    if reductions and not partials and reductions[0].write.nbytes > lead.nbytes:  # as in all distances between points
-        order = _order(axes - reduced, reductions[0].write, full[0]) + _order(reduced, lead, full[0])
-    large = extent(axes) >= thresholds.LARGE
-    if large and len({unit_axis(write) for write in writes} - {None}) > 1:
+    """The domain of one kernel for these stages, whose axes are aligned. Raises `Refusal` if there is no good one."""
+    if stages[0].role is Role.SCAN:
+        (scan,) = stages  # it has a kernel to itself
+        return _scan_domain(scan)
+    work = _Work(stages)
+    _check_shapes(work)
+    lead = _lead(work)
+    order = _loop_order(work, lead)
+    if work.is_large and len({unit_axis(write) for write in work.writes} - {None}) > 1:
         raise Refusal("their results lie in different memory orders")
-    if not reductions and not partials:
-        return _elementwise_spaces(order, lead, reads) if large else _arranged(order, lead, frozenset(), axes)
-    tiles = _summing_tiles(axes, reads, writes, partials) if large and not reductions else None
-    last = tiles.inner[-1:] if tiles else order[-1:]
-    if large and any(unit_axis(write) not in (*last, None) for write in writes):
-        raise Refusal("a result is transposed against what the reduction reads")
-    if tiles:
-        return tiles
-    beside = [read for stage in full if not stage.reduced for read in stage.reads if read.buffer not in produced]
-    if large and (turned := _tiles(order, lead, beside)) and extent(turned.rows) >= MIN_RUN:
-        raise Refusal("one reads an operand that is transposed against the other's rows")
-    divided = _arranged(order, lead, *_reduction_spaces(order, reduced, partials))
-    _check_partials(divided, partials, bool(reductions))
-    odd_columns = extent(divided.inner) % 4 and Coverage.COLUMN in map(divided.coverage, partials)
-    if (
-        large
-        and odd_columns
-        and any(r.is_random for stage in full if stage.role is not Role.PARTIAL for r in stage.reads)
-    ):
-        raise Refusal("column sums of this width would make it draw its random numbers one by one")
-    return divided
+    if work.reductions or work.partials:
+        return _reduction_domain(work, order, lead)
+    if work.is_large:
+        return _elementwise_domain(order, lead, work.reads)
+    return _arranged(order, lead, NO_AXES, work.axes)
+
+
+def _scan_domain(scan: Stage) -> Domain:
+    order = _order(_rolled(scan.axes), scan.write, scan)
+    _, dim, _ = scan.node.args
+    along = scan.point[dim].axes
+    rows = tuple(axis for axis in order if axis not in along)
+    inner = tuple(axis for axis in order if axis in along)
+    return Domain((), rows, inner, scan.write, outer=order[-1] not in along)
+
+
+def _check_shapes(work: _Work) -> None:
+    """Every stage must cover all the axes, or else make one value for each reduced row."""
+    agree = all(_rolled(s.reduced) == work.reduced and _rolled(s.axes) == work.axes for s in work.reductions)
+    if not (work.full and agree):
+        raise Refusal("their reductions run over different axes")
+    if not all(_rolled(stage.reduced) for stage in work.reductions + work.partials):
+        raise Refusal("one reduces over the parts of the other's cat")
+    for stage in work.stages:
+        own = _rolled(stage.axes)
+        one_for_each_row = work.reductions and own == work.axes - work.reduced and stage.role in _ELEMENTWISE
+        if own != work.axes and not one_for_each_row:
+            raise Refusal("their shapes differ by more than a reduced row")
+
+
+def _lead(work: _Work) -> Access:
+    """The access whose memory order to follow: the largest with the most axes. Elementwise work follows a write."""
+    follows_write = work.writes and not (work.reductions or work.partials)
+    candidates = work.writes if follows_write else [*work.reads, *work.writes]
+    nowhere = Access(work.full[0].node, ZERO, 0)
+    return max(candidates, key=lambda a: (len(work.axes.intersection(a.index.terms)), a.nbytes), default=nowhere)
+
+
+def _loop_order(work: _Work, lead: Access) -> list[Axis]:
+    """The axes, outermost first. A result that outweighs its operands, as all distances between points do, leads."""
+    stage = work.full[0]
+    if work.reductions and not work.partials and (result := work.reductions[0].write).nbytes > lead.nbytes:
+        return _order(work.axes - work.reduced, result, stage) + _order(work.reduced, lead, stage)
+    return _order(work.axes, lead, stage)
 
 
 def _arranged(order: list[Axis], lead: Access, rows: frozenset[Axis], inner: frozenset[Axis]) -> Domain:
-    def ordered(space: frozenset[Axis]) -> tuple[Axis, ...]:
-        return tuple(axis for axis in order if axis in space)
+    """The domain with these rows and inner axes, and all others as its batch."""
 
-    across = bool(inner) and order[-1] not in inner
-    return Domain(ordered(frozenset(order) - rows - inner), ordered(rows), ordered(inner), lead, across)
+    def ordered(part: frozenset[Axis]) -> tuple[Axis, ...]:
+        return tuple(axis for axis in order if axis in part)
+
+    outer = bool(inner) and order[-1] not in inner
+    return Domain(ordered(frozenset(order) - rows - inner), ordered(rows), ordered(inner), lead, outer)
 
 
-def _elementwise_spaces(order: list[Axis], lead: Access, reads: list[Access]) -> Domain:
+def _elementwise_domain(order: list[Axis], lead: Access, reads: list[Access]) -> Domain:
     """Large work is flat, unless tiles, rows or runs would spare it loads."""
-    if tiles := _tiles(order, lead, reads):
-        return tiles
+    return (
+        _tiles(order, lead, reads)
+        or _shared_columns(order, lead, reads, MANY_ROWS)
+        or _shared_columns(order, lead, reads, FEW_ROWS)
+        or _long_runs(order, lead, reads)
+        or _arranged(order, lead, NO_AXES, frozenset(order))
+    )
+
+
+def _shared_columns(order: list[Axis], lead: Access, reads: list[Access], reuse: int) -> Domain | None:
+    """Rows that a thread loops over, if it can then load costly column operands once for `reuse` rows or more."""
     axes, along = frozenset(order), {read for read in reads if order[-1] in read.index.axes}
-    for reuse in (MANY_ROWS, 8):
-        small = {read for read in along if read.elements * reuse <= extent(axes)}
-        rows = axes.difference(*(read.index.axes for read in small))
-        shared, own = (sum(read.buffer.dtype.itemsize for read in kind) for kind in (small, along - small))
-        if (shared > max(4, 2 * own) or (len(small) > 1 and not own)) and extent(rows) >= reuse:
-            inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
-            if extent(inner) >= (32 if extent(rows) >= MANY_ROWS else LONG_RUN):
-                return _arranged(order, lead, rows, inner)  # each thread then loads its columns' operands once
+    small = {read for read in along if read.elements * reuse <= extent(axes)}
+    shared_bytes = sum(read.buffer.dtype.itemsize for read in small)
+    own_bytes = sum(read.buffer.dtype.itemsize for read in along - small)
+    pays = shared_bytes > max(4, 2 * own_bytes) or (len(small) > 1 and not own_bytes)
+    rows = axes.difference(*(read.index.axes for read in small))
+    if not pays or extent(rows) < reuse:
+        return None
+    inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
+    shortest = MIN_COLUMNS if extent(rows) >= MANY_ROWS else LONG_RUN
+    return _arranged(order, lead, rows, inner) if extent(inner) >= shortest else None
+
+
+def _long_runs(order: list[Axis], lead: Access, reads: list[Access]) -> Domain | None:
+    """A batch of long runs, if three or more operands are constant along each. A thread works those out once."""
     for count in range(1, len(order)):
         run = frozenset(order[-count:])
-        if extent(run) >= LONG_RUN and sum(run.isdisjoint(r.index.axes) and r.elements > 1 for r in set(reads)) > 2:
-            return _arranged(order, lead, frozenset(), run)  # a thread works out once what is constant along it
-    return _arranged(order, lead, frozenset(), axes)
+        constant = {read for read in reads if run.isdisjoint(read.index.axes) and read.elements > 1}
+        if extent(run) >= LONG_RUN and len(constant) > 2:
+            return _arranged(order, lead, NO_AXES, run)
+    return None
 
 
 def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Domain | None:
-    """Transposed spaces, if a large read runs across the order of `lead`."""
+    """A transposed domain, if a large read runs across the order of `lead`."""
     for read in sorted(reads, key=lambda a: -a.nbytes):
         along = unit_axis(read)
         crosses = along in order[:-1] and order[-1] in read.index.axes
@@ -175,22 +219,6 @@ def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Domain |
             if extent(tiles.inner) > 4 and (along.extent % 2 == 0 or extent(tiles.rows) >= 16):
                 return tiles
     return None
-
-
-def _summing_tiles(
-    axes: frozenset[Axis], reads: list[Access], writes: list[Access], partials: list[Stage]
-) -> Domain | None:
-    """Transposed spaces whose rows are summed, if the sums read in two orders. At best they follow the writes."""
-    common, found = axes.intersection(*(stage.reduced for stage in partials)), []
-    leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
-    crossing = [read for read in reads if unit_axis(read) in common]
-    for lead in leads.values():
-        if tiles := _tiles(_order(axes, lead, partials[0]), lead, crossing):
-            rows = _trailing(tiles.rows, common)
-            if extent(rows) >= MIN_RUN <= 2 * extent(tiles.inner):
-                found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
-    written = {unit_axis(write) for write in writes}
-    return max(found, key=lambda tiles: (tiles.inner[-1] in written, tiles.inner[-1] not in common), default=None)
 
 
 def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> Domain:
@@ -208,35 +236,77 @@ def _transposed(order: list[Axis], along: Axis, lead: Access, read: Access) -> D
     return Domain(tuple(a for a in order if a not in inner and a not in rows), rows, inner, lead, transposed=True)
 
 
-def _reduction_spaces(order: list[Axis], reduced: frozenset[Axis], partials: list[Stage]) -> tuple:
-    axes = frozenset(order)
+def _reduction_domain(work: _Work, order: list[Axis], lead: Access) -> Domain:
+    if work.is_large:
+        tiles = None if work.reductions else _summing_tiles(work)
+        innermost = tiles.inner[-1:] if tiles else order[-1:]
+        if any(unit_axis(write) not in (*innermost, None) for write in work.writes):
+            raise Refusal("a result is transposed against what the reduction reads")
+        if tiles:
+            return tiles
+        crossing = _tiles(order, lead, work.outside_reads([stage for stage in work.full if not stage.reduced]))
+        if crossing and extent(crossing.rows) >= MIN_RUN:
+            raise Refusal("one reads an operand that is transposed against the other's rows")
+    domain = _arranged(order, lead, *_rows_and_inner(work, order))
+    for stage in work.partials:
+        _check_partial(stage, work, domain)
+    _check_random_numbers(work, domain)
+    return domain
+
+
+def _summing_tiles(work: _Work) -> Domain | None:
+    """A transposed domain whose rows are summed, if the sums read in two orders. At best it follows the writes."""
+    axes, reads = work.axes, work.reads
+    summed = axes.intersection(*(stage.reduced for stage in work.partials))
+    leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
+    crossing = [read for read in reads if unit_axis(read) in summed]
+    found = []
+    for lead in leads.values():
+        if tiles := _tiles(_order(axes, lead, work.partials[0]), lead, crossing):
+            rows = _trailing(tiles.rows, summed)
+            if extent(rows) >= MIN_RUN and 2 * extent(tiles.inner) >= MIN_RUN:
+                found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
+    written = {unit_axis(write) for write in work.writes}
+    return max(found, key=lambda tiles: (tiles.inner[-1] in written, tiles.inner[-1] not in summed), default=None)
+
+
+def _rows_and_inner(work: _Work, order: list[Axis]) -> tuple[frozenset[Axis], frozenset[Axis]]:
+    """Row reductions fix the inner axes. Partial sums alone run along memory, unless their runs there are poor."""
+    axes, reduced, last = work.axes, work.reduced, order[-1]
     if reduced:
-        columns = [stage.reduced for stage in partials if (order[-1] in stage.reduced) != (order[-1] in reduced)]
+        columns = [stage.reduced for stage in work.partials if (last in stage.reduced) != (last in reduced)]
         return (axes - reduced).intersection(*columns), reduced
-    common = axes.intersection(*(stage.reduced for stage in partials))
-    trailing = _trailing(order, common)
-    if extent(trailing) % 4 and extent(trailing) >= LONG_RUN // 32:  # only a row that is one run has its ends peeled
-        return axes.difference(trailing), frozenset(trailing)
-    if not partials or not is_poor_run(extent(trailing)) or len(trailing) == len(common):
-        return axes - common, common
-    rows = common.difference(trailing)
+    summed = axes.intersection(*(stage.reduced for stage in work.partials))
+    run = _trailing(order, summed)
+    if extent(run) % 4 and extent(run) >= LONG_RUN // 32:  # only a row that is one run is peeled
+        return axes.difference(run), frozenset(run)
+    if not is_poor_run(extent(run)) or len(run) == len(summed):
+        return axes - summed, summed
+    rows = summed.difference(run)
     return rows, axes - rows
 
 
-def _check_partials(domain: Domain, partials: list[Stage], beside_rows: bool) -> None:
-    for stage in partials:
-        is_column = domain.coverage(stage) == Coverage.COLUMN and stage.reduced.isdisjoint(domain.inner)
-        if domain.outer and beside_rows and is_column and extent(domain.inner) <= thresholds.MAX_OUTER_ROW:
-            continue
-        if domain.outer or not domain.inner:
-            if len(partials) > 1 and len({s.reduced for s in partials}) > 1 or beside_rows:
-                raise Refusal("their sums share no axis to run along")
-            continue
-        form = domain.coverage(stage)
-        if form is Coverage.SUBROW and not domain.sums_subrows(stage):
-            raise Refusal("one sums over axes that the other's rows cut across")
-        if form is Coverage.COLUMN and beside_rows and domain.batch and is_poor_run(extent(domain.inner)):
+def _check_partial(stage: Stage, work: _Work, domain: Domain) -> None:
+    coverage, width = domain.coverage(stage), extent(domain.inner)
+    if domain.outer or not domain.inner:
+        sums_columns = coverage is Coverage.COLUMN and stage.reduced.isdisjoint(domain.inner)
+        if domain.outer and work.reductions and sums_columns and width <= thresholds.MAX_OUTER_ROW:
+            return
+        if work.reductions or len({other.reduced for other in work.partials}) > 1:
+            raise Refusal("their sums share no axis to run along")
+    elif coverage is Coverage.SUBROW and not domain.sums_subrows(stage):
+        raise Refusal("one sums over axes that the other's rows cut across")
+    elif coverage is Coverage.COLUMN:
+        if work.reductions and domain.batch and is_poor_run(width):
             raise Refusal("the rows that share column sums are short and far apart")
-        whole_rows = beside_rows or any(domain.coverage(other) == Coverage.TILE for other in partials)
-        if form is Coverage.COLUMN and whole_rows and extent(domain.inner) > MAX_COLUMNS:
+        whole_rows = work.reductions or Coverage.TILE in map(domain.coverage, work.partials)
+        if whole_rows and width > MAX_COLUMNS:
             raise Refusal("the row is too long to keep its column sums in registers")
+
+
+def _check_random_numbers(work: _Work, domain: Domain) -> None:
+    """Column sums rule out peeling, so a row of odd width has no vectors to fill with random numbers."""
+    odd_columns = extent(domain.inner) % 4 and Coverage.COLUMN in map(domain.coverage, work.partials)
+    others = (stage for stage in work.full if stage.role is not Role.PARTIAL)
+    if work.is_large and odd_columns and any(read.is_random for stage in others for read in stage.reads):
+        raise Refusal("column sums of this width would make it draw its random numbers one by one")

@@ -7,12 +7,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+import prims
+from executors.fusion.alignment import aligned
 from executors.fusion.domain import Refusal, extent, find_domain
 from executors.fusion.materialize import MAX_OPERATIONS, MAX_READS
-from executors.fusion.stage import Access, Axes, Role, Stage, analyse
-from executors.lowering.index import Axis, Index
-from executors.passes.split_reductions import PARTIAL
+from executors.fusion.stage import Axes, Role, Stage, analyse
+from executors.lowering.index import Axis
+from executors.passes.split_reductions import PARTIAL, Partial
 from prims.graph import INPUT, Node, Update
+
+_MAX_UNROLLED_POINTS = 8  # that one thread computes together
+_NEIGHBOURS = 3  # earlier readers of a tensor that each reader is tried with
+_ELEMENTWISE_SHARE, _REDUCTION_SHARE = 32, 4  # a read is large if a group has at most this many points for each element
 
 
 @dataclass(eq=False)
@@ -23,9 +29,9 @@ class Group:
     call: Node | Update | None = None
     position: int = 0
     after: set["Group"] = field(default_factory=set)
-    bit: int = 0
+    bit: int = 0  # one for each group that was merged into it
     ancestry: int = 0  # the bits of all that must run before it
-    closed: bool = False
+    closed: bool = False  # whether it merges with no other
     merged_into: "Group | None" = None
     refusals: dict["Group", str] = field(default_factory=dict)
 
@@ -36,65 +42,19 @@ class Group:
             group = group.merged_into
         return group
 
-    def accesses(self) -> list[Access]:
-        writes = [stage.write for stage in self.stages if stage.role in (Role.VALUE, Role.REDUCE)]
-        return writes + [read for stage in self.stages for read in stage.reads]
+    def __str__(self) -> str:
+        return f"call {self.call!r}" if self.call else "\n  ".join(["kernel", *map(str, self.stages)])
 
 
 def storage_of(buffer: Node) -> object:
     return buffer.args[1] if buffer.prim is INPUT else buffer
 
 
-def _cuts(index: Index) -> set[int]:
-    return {cut for axis, factor in index.terms.items() for cut in (factor, factor * axis.extent)}
-
-
-class _Alignment:
-    """Renames the axes of two groups until both have the same ones."""
-
-    def __init__(self, first: Group, second: Group, axes: Axes) -> None:
-        self.values: dict[Axis, Index] = {}
-        self.fresh = axes
-        self.sides = [frozenset().union(*(stage.axes for stage in group.stages)) for group in (first, second)]
-
-    def own(self, side: int) -> set[Axis]:
-        """The axes that only this side has, by now."""
-        mine, theirs = (
-            {a for axis in self.sides[s] for a in self.values.get(axis, axis.index).axes} for s in (side, 1 - side)
-        )
-        return mine - theirs
-
-    def rename(self, values: dict[Axis, Index]) -> None:
-        self.values = {axis: index.replace(values) for axis, index in self.values.items()} | values
-
-    def match(self, first: Index, second: Index) -> None:
-        """Pairs the axes that step through one buffer alike, splitting them where the two group it differently."""
-        for _ in range(16):
-            a, b = first.replace(self.values), second.replace(self.values)
-            if not (a.is_affine and b.is_affine) or a == b or a.constant != b.constant:
-                return
-            splits = [
-                (axis, cut // factor)
-                for index, other in ((a, b), (b, a))
-                for axis, factor in index.terms.items()
-                for cut in sorted(_cuts(other))
-                if 0 < factor < cut < factor * axis.extent and cut % factor == 0 == factor * axis.extent % cut
-            ]
-            if not splits:
-                break
-            self.rename(self.fresh.split(*splits[0]))
-        mine, theirs = self.own(0), self.own(1)
-        free = {(factor, axis.extent): axis for axis, factor in a.terms.items() if axis in mine}
-        for axis, factor in b.terms.items():
-            if axis in theirs and (twin := free.pop((factor, axis.extent), None)) is not None:
-                self.rename({twin: axis.index} if axis.unrolled else {axis: twin.index})
-
-    def match_rest(self) -> None:
-        """Axes that no shared buffer relates can be paired in any way, if there are equally many points."""
-        for unrolled in ((False, True), (False,)):
-            rests = [sorted((a for a in self.own(side) if a.unrolled in unrolled), key=str) for side in (0, 1)]
-            if rests[0] and extent(rests[0]) == extent(rests[1]):
-                self.match(*(Index({axis: extent(rest[i + 1 :]) for i, axis in enumerate(rest)}) for rest in rests))
+def _check_size(stages: list[Stage]) -> None:
+    if sum(stage.operations for stage in stages) > 2 * MAX_OPERATIONS:
+        raise Refusal("the kernel would be too long")
+    if len({read.buffer for stage in stages for read in stage.reads}) + len(stages) > 2 * MAX_READS:
+        raise Refusal("the kernel would have too many arguments")
 
 
 def _check_dataflow(stages: list[Stage]) -> None:
@@ -107,19 +67,38 @@ def _check_dataflow(stages: list[Stage]) -> None:
                 raise Refusal("it needs the finished result of all blocks")
             if producer and read.index != producer.write.index:
                 raise Refusal("it reads the other's result at other positions than those computed")
+
+
+def _check_update(update: Stage, stages: list[Stage], all_axes: frozenset[Axis]) -> None:
+    """An element of an input may be read only by the one thread that overwrites it."""
+    write = update.write
+    for stage in stages:
+        for read in stage.reads:
+            if storage_of(read.buffer) != storage_of(write.buffer):
+                continue
+            is_used = any(r.buffer is stage.node for s in stages if s.role is not Role.UPDATE for r in s.reads)
+            many_threads = update.axes != all_axes and (stage.axes != update.axes or is_used)
+            if many_threads or (read.buffer, read.index) != (write.buffer, write.index):
+                raise Refusal("it overwrites an input that other threads still read")
+            if any(other.checks for other in stages):  # a spare thread repeats a load, and might check a new value
+                raise Refusal("it overwrites an input that an index may come from")
+
+
+def _check_kernel(stages: list[Stage]) -> None:
+    """Raises `Refusal` unless one kernel can compute these aligned stages."""
     all_axes = frozenset().union(*(stage.axes for stage in stages))
-    for update in (stage for stage in stages if stage.role is Role.UPDATE):
-        write = update.write
-        for stage in stages:
-            for read in stage.reads:
-                if storage_of(read.buffer) != storage_of(write.buffer):
-                    continue
-                used = any(r.buffer is stage.node for s in stages if s.role is not Role.UPDATE for r in s.reads)
-                shared = update.axes != all_axes and (stage.axes != update.axes or used)
-                if shared or (read.buffer, read.index) != (write.buffer, write.index):
-                    raise Refusal("it overwrites an input that other threads still read")
-                if any(other.checks for other in stages):  # a spare thread repeats a load, and might check a new value
-                    raise Refusal("it overwrites an input that an index may come from")
+    if extent([axis for axis in all_axes if axis.unrolled]) > _MAX_UNROLLED_POINTS:
+        raise Refusal("the kernel would be too long")
+    _check_dataflow(stages)
+    for stage in stages:
+        if stage.role is Role.UPDATE:
+            _check_update(stage, stages, all_axes)
+    find_domain(stages)
+
+
+def _accumulator_key(partial: Node) -> tuple:
+    assert isinstance(partial, Partial)
+    return partial.source, partial.dims, partial.accumulator
 
 
 class Fuser:
@@ -127,28 +106,36 @@ class Fuser:
         self.in_memory, self.device, self.axes = in_memory, device, Axes()
         self.groups: list[Group] = []
         self._producers: dict[Node, Group] = {}
-        self._accumulators: dict[tuple, Group] = {}  # the fields of each are stored by one kernel, in equal slots
+        self._accumulators: dict[tuple, Group] = {}  # the fields of each are stored by one kernel, in equal workspaces
         self._readers: dict[object, list[Group]] = defaultdict(list)
 
     def add(self, work: Stage | Node | Update) -> Group:
         """Adds work, after all that it reads. Updates come last, as they follow every read of what they overwrite."""
-        if isinstance(work, Stage) and work.role is Role.PARTIAL and work.node.args[:3] in self._accumulators:
-            group = self._producers[work.node] = self._accumulators[work.node.args[:3]]
-            group.stages.append(replace(group.stages[0], node=work.node, target=work.node))
-            return group
         if isinstance(work, Stage):
-            group, node = Group([analyse(work, self.in_memory, self.device, self.axes)]), work.node
-            reads = [read.buffer for read in group.stages[0].reads] + [node] * (work.role is Role.SCATTER)
-            group.closed = work.role in (Role.SCATTER, Role.SCAN) or (
-                work.role is Role.VALUE and node.prim.name == "scatter"
-            )
-            if work.role is Role.PARTIAL:
-                self._accumulators[node.args[:3]] = group
-            target = work.target if work.role is Role.UPDATE else None
-        else:
-            group = Group([], work, closed=True)
-            target, node = work if isinstance(work, Update) else (None, work)
-            reads = [node] if target else [operand.root for operand in node.operands]
+            return self._add_stage(work)
+        group = Group([], work, closed=True)
+        if isinstance(work, Update):
+            return self._link(group, work.value, [work.value], work.target)
+        return self._link(group, work, [operand.root for operand in work.operands])
+
+    def _add_stage(self, stage: Stage) -> Group:
+        node = stage.node
+        if stage.role is Role.PARTIAL and (group := self._accumulators.get(_accumulator_key(node))):
+            self._producers[node] = group
+            group.stages.append(replace(group.stages[0], node=node, target=node))
+            return group
+        copies_base = stage.role is Role.VALUE and node.prim is prims.scatter
+        stage = analyse(stage, self.in_memory, self.device, self.axes)
+        group = Group([stage], closed=copies_base or stage.role in (Role.SCATTER, Role.SCAN))
+        reads = [read.buffer for read in stage.reads]
+        if stage.role is Role.SCATTER:
+            reads.append(node)  # the copy of its base
+        elif stage.role is Role.PARTIAL:
+            self._accumulators[_accumulator_key(node)] = group
+        return self._link(group, node, reads, stage.target if stage.role is Role.UPDATE else None)
+
+    def _link(self, group: Group, node: Node, reads: list[Node], target: Node | None = None) -> Group:
+        """Records what a new group must follow. It produces `node`, or else copies that into the input `target`."""
         group.after = {self._producers[buffer] for buffer in reads if buffer in self._producers}
         if target is not None:
             group.after.update(self._readers[storage_of(target.root)])
@@ -176,13 +163,14 @@ class Fuser:
             if group.closed:
                 continue
             size = max(extent(stage.axes) for stage in group.stages)
-            share = 32 if all(stage.role is Role.VALUE for stage in group.stages) else 4
+            elementwise = all(stage.role is Role.VALUE for stage in group.stages)
+            share = _ELEMENTWISE_SHARE if elementwise else _REDUCTION_SHARE
             for buffer, read in {read.buffer: read for stage in group.stages for read in stage.reads}.items():
                 if buffer in self._producers:
                     pairs.append((2 * read.nbytes, self._producers[buffer], group))
                 if read.elements * share >= size or read.is_random:  # or of one seed
                     shared = self._producers[buffer].current if buffer.prim is PARTIAL else buffer
-                    pairs += [(read.nbytes, other, group) for other in readers[shared][-3:]]
+                    pairs += [(read.nbytes, other, group) for other in readers[shared][-_NEIGHBOURS:]]
                     readers[shared].append(group)
         return [(a, b) for _, a, b in sorted(pairs, key=lambda pair: -pair[0])]
 
@@ -211,25 +199,10 @@ class Fuser:
                         raise Refusal("something else has to run between them")
 
     def _merge(self, a: Group, b: Group) -> None:
-        both = a.stages + b.stages
-        if sum(stage.operations for stage in both) > 2 * MAX_OPERATIONS:
-            raise Refusal("the kernel would be too long")
-        if len({read.buffer for stage in both for read in stage.reads}) + len(both) > 2 * MAX_READS:
-            raise Refusal("the kernel would have too many arguments")
-        theirs: dict[Node, list[Access]] = defaultdict(list)
-        for access in b.accesses():
-            theirs[access.buffer].append(access)
-        produced = {stage.node for stage in both}
-        links = {(x, y): None for x in a.accesses() for y in theirs.get(x.buffer, ())}
-        alignment = _Alignment(a, b, self.axes)
-        for x, y in sorted(links, key=lambda link: (link[0].buffer not in produced, -link[0].elements))[:24]:
-            alignment.match(x.index, y.index)
-        alignment.match_rest()
-        stages = sorted((stage.renamed(alignment.values) for stage in both), key=lambda stage: stage.node.number)
-        if extent([axis for axis in frozenset().union(*(s.axes for s in stages)) if axis.unrolled]) > 8:
-            raise Refusal("the kernel would be too long")
-        _check_dataflow(stages)
-        find_domain(stages)
+        """Moves the stages of `b` into `a`, or raises `Refusal`."""
+        _check_size(a.stages + b.stages)
+        stages = aligned(a.stages, b.stages, self.axes)
+        _check_kernel(stages)
         a.stages, b.merged_into = stages, a
         a.after = {group.current for group in a.after | b.after} - {a}
         a.refusals |= b.refusals

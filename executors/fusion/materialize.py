@@ -6,6 +6,7 @@ The choice errs towards memory: if a node's users all end up in its kernel, it i
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import prims
 from executors.passes.legalize import Legalized
@@ -14,6 +15,10 @@ from prims.prim import Kind, Spec
 
 MAX_OPERATIONS = 400  # inlined into one value; more would make NVRTC slow
 MAX_READS = 48  # tensors that one value reads, well below what one launch can take
+_MAX_SHARED_OPERATIONS = MAX_OPERATIONS // 8  # that several kernels may each compute again
+_MAX_REPEATED_OPERATIONS = 32  # that may be computed again for each element of a broadcast
+_MANY_ELEMENTS = 2**16  # below this, repeated work costs less than another launch
+_COUNTED_READERS = 4  # more would change no decision
 _COSTLY = {
     prims.sin, prims.cos, prims.tan, prims.pow, prims.log, prims.log1p, prims.log2, prims.lgamma, prims.erfinv,
     prims.atan2, prims.fmod, prims.uniform, prims.sum, prims.prod, prims.amax, prims.amin,
@@ -27,7 +32,7 @@ class Materialization:
     guessed: set[Node]  # those that are stored only because their users may end up in several kernels
 
 
-def _demand(nodes: list[Node], stored: set[Node], unrolled: set[Node]) -> dict[Node, float]:
+def _demand(nodes: list[Node], stored: set[Node]) -> dict[Node, float]:
     """How many times over each node would be computed, were only `stored` kept: a slice needs only its share."""
     shares: dict[Node, dict[Node, float]] = defaultdict(dict)
     for node in reversed(nodes):
@@ -36,7 +41,7 @@ def _demand(nodes: list[Node], stored: set[Node], unrolled: set[Node]) -> dict[N
             part = min(1.0, node.numel / max(operand.numel, 1)) if node.prim.kind is Kind.VIEW else 1.0
             theirs = shares[operand]
             for reader, share in own.items():
-                if len(theirs) < 4 or reader in theirs:
+                if len(theirs) < _COUNTED_READERS or reader in theirs:
                     theirs[reader] = min(1.0, theirs.get(reader, 0) + share * part)
     return {node: sum(readers.values()) for node, readers in shares.items()}
 
@@ -48,13 +53,13 @@ def _narrowest(node: Node) -> Node:
     return node
 
 
-def _spreads(broadcast: Node, along_memory: bool) -> bool:
+def _repeats_much(broadcast: Node, along_memory: bool) -> bool:
     """Whether its operand would be computed many times over. `along_memory` says that its users run along its last dim.
 
     If only that dim repeats it, and is up to four vectors of 8, once for each vector costs less than storing it.
     """
     copies, strides = broadcast.numel // max(broadcast.root.numel, 1), broadcast.spec.strides
-    if broadcast.numel < 2**16 or copies < 4 or 0 not in strides:
+    if broadcast.numel < _MANY_ELEMENTS or copies < 4 or 0 not in strides:
         return False
     return not (along_memory and copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
 
@@ -62,79 +67,112 @@ def _spreads(broadcast: Node, along_memory: bool) -> bool:
 def _takes_windows(gather: Node) -> bool:
     """Whether it reads its source over and over, along a dim of its own."""
     source = gather.args[0]
-    return len(gather.shape) > len(source.shape) and gather.numel >= max(1.5 * source.numel, 2**16)
+    return len(gather.shape) > len(source.shape) and gather.numel >= max(1.5 * source.numel, _MANY_ELEMENTS)
+
+
+def _must_store(node: Node, legalized: Legalized) -> bool:
+    """Whether it has no definition element by element."""
+    if node.prim.kind is Kind.REDUCTION:
+        return node not in legalized.unrolled
+    return node.prim in (prims.scatter, prims.scan)
+
+
+def _repeated(nodes: list[Node]) -> set[Node]:
+    """The nodes that are broadcast or gathered to a multiple of their size."""
+    elementwise = (node for node in nodes if node.prim.kind is Kind.ELEMENTWISE)
+    crossed = {operand for node in elementwise if node.spec.strides[-1:] != (1,) for operand in node.operands}
+    result = set()
+    for node in nodes:
+        if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _repeats_much(node, node not in crossed):
+            result.add(_narrowest(node.root))
+        elif node.prim is prims.gather and _takes_windows(node):
+            result.add(_narrowest(node.args[0].root))
+    return result
+
+
+def _times_computed(nodes: list[Node], stored: set[Node], given: set[Node]) -> dict[Node, float]:
+    """For each node with several users, how many times over it would be computed if it were not stored."""
+    users: dict[Node, set[Node]] = defaultdict(set)
+    for node in nodes:
+        if node.prim.kind is not Kind.VIEW:
+            for operand in node.operands:
+                users[operand.root].add(node)
+    demand = _demand(nodes, stored | given)
+    shared = (_narrowest(node) for node, its_users in users.items() if len(its_users) > 1 and node not in given)
+    return {node: demand.get(node, 0) for node in shared}
+
+
+class _Cost(NamedTuple):
+    """What it takes to compute one element of a node from what is in memory."""
+
+    reads: frozenset[Node]
+    inlined: int = 0  # a bit for each operation, at its position in the graph
+    lookups: int = 1  # how often an element is looked up, as windows and unrolled sums multiply that
+    is_costly: bool = False  # whether it takes a slow function
+
+
+def _cost(node: Node, position: int, costs: dict[Node, _Cost], is_unrolled: bool) -> _Cost:
+    """`costs` has those of the roots of its operands."""
+    roots = {operand.root for operand in node.operands}
+    reads: frozenset[Node] = frozenset()
+    inlined, lookups, is_costly = (
+        1 << position,
+        0 if roots else 1,
+        node.prim in _COSTLY and node.dtype.is_floating_point,
+    )
+    for cost in map(costs.__getitem__, roots):
+        reads, inlined = reads | cost.reads, inlined | cost.inlined
+        lookups, is_costly = max(lookups, cost.lookups), is_costly or cost.is_costly
+    if len(roots) == 1 and is_unrolled:
+        lookups *= node.args[0].numel // max(node.numel, 1)
+    elif len(roots) == 1:
+        lookups *= max(len({operand for operand in node.operands if operand.root is not operand}), 1)
+    return _Cost(reads, inlined, lookups, is_costly)
+
+
+def _too_much_work(cost: _Cost, times: float, is_repeated: bool) -> bool:
+    operations = cost.inlined.bit_count()
+    return (
+        operations * cost.lookups > MAX_OPERATIONS
+        or len(cost.reads) > MAX_READS
+        or (times > 1 and operations > _MAX_SHARED_OPERATIONS)
+        or (is_repeated and (cost.is_costly or operations > _MAX_REPEATED_OPERATIONS))
+    )
+
+
+def _storing_saves_bytes(node: Node, cost: _Cost, times: float) -> bool:
+    """Whether reading its operands again outweighs a store and `times` loads. It errs by half towards storing."""
+    if times <= 1:
+        return False
+    tensors = (a for a in cost.reads if isinstance(a.spec, Spec))
+    read_bytes = sum(min(a.nbytes, node.numel * a.dtype.itemsize) for a in tensors)
+    return 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes
 
 
 def choose_materialized(
     legalized: Legalized, unshared: Collection[Node] = (), wanted: Collection[Node] = ()
 ) -> Materialization:
-    """A first plan has shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
-    graph, external = legalized.graph, legalized.extern_calls
-    given = {*external, *(node for node in graph.nodes if node.prim is INPUT)}
-    required = {node.root for node in (*graph.outputs, *(a for node in external for a in node.operands))}
+    """A first fusion pass may have shown that `unshared` nodes are not worth storing, and that `wanted` ones are."""
+    graph, extern_calls = legalized.graph, legalized.extern_calls
+    given = {*extern_calls, *(node for node in graph.nodes if node.prim is INPUT)}
+    required = {node.root for node in (*graph.outputs, *(a for node in extern_calls for a in node.operands))}
     stored = required | legalized.forced | set(wanted) | {value for _, value in graph.updates}
-    users: dict[Node, set[Node]] = defaultdict(set)
-    spread: set[Node] = set()  # broadcast or gathered to a multiple of their size
-    elementwise = (node for node in graph.nodes if node.prim.kind is Kind.ELEMENTWISE)
-    crossed = {operand for node in elementwise if node.spec.strides[-1:] != (1,) for operand in node.operands}
-    for node in graph.nodes:
-        if node.prim in (prims.scatter, prims.scan) or (
-            node.prim.kind is Kind.REDUCTION and node not in legalized.unrolled
-        ):
-            stored.add(node)
-        if node.prim in (prims.broadcast_in_dim, prims.as_strided) and _spreads(node, node not in crossed):
-            spread.add(_narrowest(node.root))
-        if node.prim is prims.gather and _takes_windows(node):
-            spread.add(_narrowest(node.args[0].root))
-        if node.prim.kind is not Kind.VIEW:
-            for operand in node.operands:
-                users[operand.root].add(node)
-    demand = _demand(graph.nodes, stored | given, legalized.unrolled)
-    shared: dict[Node, float] = {}
-    for node, its_users in users.items():
-        if len(its_users) > 1 and node not in given:
-            narrow = _narrowest(node)
-            shared[narrow] = demand.get(narrow, 0)
-
-    reads: dict[Node, frozenset[Node]] = {}
-    inlined: dict[Node, int] = {}  # a bit for each operation
-    weight: dict[Node, int] = {}  # how often an element is looked up, as windows and unrolled sums multiply that
-    costly: set[Node] = set()
+    stored.update(node for node in graph.nodes if _must_store(node, legalized))
+    repeated, times_computed = _repeated(graph.nodes), _times_computed(graph.nodes, stored, given)
+    costs: dict[Node, _Cost] = {}
     guessed: set[Node] = set()
-
-    def keep(node: Node) -> None:
-        stored.add(node)
-        reads[node], inlined[node], weight[node] = frozenset([node]), 0, 1
-        costly.discard(node)
-
     for position, node in enumerate(graph.nodes):
         if node.prim.kind is Kind.VIEW:
             continue
-        if node in given:
-            keep(node)
-            continue
-        roots = [operand.root for operand in node.operands]
-        reads[node], inlined[node] = frozenset().union(*(reads[root] for root in roots)), 1 << position
-        for root in roots:
-            inlined[node] |= inlined[root]
-        views = len({operand for operand in node.operands if operand.root is not operand})
-        fanout = node.args[0].numel // max(node.numel, 1) if node in legalized.unrolled else max(views, 1)
-        weight[node] = max((weight[root] for root in roots), default=1) * (fanout if len(set(roots)) == 1 else 1)
-        if (node.prim in _COSTLY and node.dtype.is_floating_point) or not costly.isdisjoint(roots):
-            costly.add(node)
-        operations, times = inlined[node].bit_count(), shared.get(node, 0)
-        read_bytes = sum(min(a.nbytes, node.numel * a.dtype.itemsize) for a in reads[node] if isinstance(a.spec, Spec))
-        if node not in stored and node.spec.device.type == "cpu" and not node.shape:
-            continue
-        if (
-            node in stored
-            or operations * weight[node] > MAX_OPERATIONS
-            or len(reads[node]) > MAX_READS
-            or (times > 1 and operations > MAX_OPERATIONS // 8)
-            or (node in spread and (node in costly or operations > 32))
-        ):
-            keep(node)
-        elif 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes and node not in unshared:
-            keep(node)
-            guessed.add(node)
+        if node not in given and node not in stored:
+            cost = costs[node] = _cost(node, position, costs, node in legalized.unrolled)
+            times = times_computed.get(node, 0)
+            if node.spec.device.type == "cpu" and not node.shape:  # a host scalar, which each kernel works out
+                continue
+            if not _too_much_work(cost, times, node in repeated):
+                if node in unshared or not _storing_saves_bytes(node, cost, times):
+                    continue
+                guessed.add(node)
+            stored.add(node)
+        costs[node] = _Cost(frozenset([node]))
     return Materialization([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)

@@ -1,4 +1,4 @@
-"""What a first grouping shows about the boundaries that it started from. If they were wrong, grouping runs again."""
+"""What a first fusion pass shows about the nodes that it took as materialized. If those were wrong, it runs again."""
 
 from collections import defaultdict
 
@@ -12,6 +12,7 @@ from prims.graph import Node, ancestors
 from prims.prim import Kind
 
 _HIDDEN_OPERATIONS = 24  # for each element, that a kernel can add while it waits for memory
+_SHORTEST_RUN = 4  # elements; up to this many are read as windows, in whatever order
 
 
 def _large_reads(stage: Stage) -> list[Access]:
@@ -23,23 +24,33 @@ def _orders(stage: Stage) -> set[Axis]:
     return {axis for axis in map(unit_axis, _large_reads(stage)) if axis}
 
 
+def _cheaper_to_recompute(stage: Stage, home: Group, readers: dict[Node, set[Group]]) -> bool:
+    """Whether the other groups that read a value could compute it for fewer bytes than storing and loading take."""
+    others, alone = readers[stage.node] - {home}, len(home.stages) == 1
+    if not others:
+        return False
+    if len(_orders(stage)) > 1 and any(other.reduced for group in others for other in group.stages):
+        return False  # a reduction would then read in two orders
+    storing = stage.node.nbytes * (1 + len(others))
+    if alone:  # its kernel would go too
+        storing += sum(read.nbytes for read in stage.reads)
+    recomputing = sum(read.nbytes * len(others - readers[read.buffer]) for read in stage.reads)
+    only_moves = alone and len(others) == 1
+    return recomputing < storing and (stage.operations <= _HIDDEN_OPERATIONS or only_moves)
+
+
 def not_worth_storing(fuser: Fuser, guessed: set[Node]) -> set[Node]:
-    """The nodes whose other users could compute them again for fewer bytes than storing and loading them takes."""
+    """Those of the `guessed` nodes that their users had better compute again."""
     readers: dict[Node, set[Group]] = defaultdict(set)
     for group in fuser.live():
         for read in (read for stage in group.stages for read in stage.reads):
             readers[read.buffer].add(group)
-    result = set()
-    for home in fuser.live():
-        for stage in (stage for stage in home.stages if stage.role is Role.VALUE and stage.node in guessed):
-            others, alone = readers[stage.node] - {home}, len(home.stages) == 1
-            storing = stage.node.nbytes * (1 + len(others)) + sum(read.nbytes for read in stage.reads) * alone
-            again = sum(read.nbytes * len(others - readers[read.buffer]) for read in stage.reads)
-            if len(_orders(stage)) > 1 and any(other.reduced for group in others for other in group.stages):
-                continue
-            if others and again < storing and (stage.operations <= _HIDDEN_OPERATIONS or (alone and len(others) == 1)):
-                result.add(stage.node)
-    return result
+    return {
+        stage.node
+        for home in fuser.live()
+        for stage in home.stages
+        if stage.role is Role.VALUE and stage.node in guessed and _cheaper_to_recompute(stage, home, readers)
+    }
 
 
 def _innermost(node: Node) -> set[int]:
@@ -56,15 +67,22 @@ def _meeting_point(nodes: list[Node], large: list[Access]) -> list[Node]:
     return sorted(mixed, key=lambda node: node.dtype.itemsize)[:1]
 
 
+def _where_to_transpose(stage: Stage, fuser: Fuser) -> list[Node]:
+    """The program's own copies into another order, if it has any. Else the node in which the two orders meet."""
+    nodes = ancestors(stage.sources, fuser.in_memory)
+    clones = (node for node in nodes if node.prim is prims.clone and not fuser.in_memory(node))
+    if copies := [node for node in clones if _innermost(node.args[0]) - _innermost(node)]:
+        return copies
+    has_runs = min(axis.extent for axis in _orders(stage)) > _SHORTEST_RUN
+    return _meeting_point(nodes, _large_reads(stage)) if has_runs else []
+
+
 def worth_transposing(fuser: Fuser) -> set[Node]:
     """Where a reduction would read its large operands in two memory orders, the nodes to store so that it need not."""
     result: set[Node] = set()
     for group in fuser.live():
-        for stage in (stage for stage in group.stages if stage.role in (Role.REDUCE, Role.PARTIAL)):
-            if len(orders := _orders(stage)) > 1 and not find_domain(group.stages).transposed:
-                nodes = ancestors(stage.sources, fuser.in_memory)
-                inlined = [node for node in nodes if not fuser.in_memory(node)]
-                copies = [n for n in inlined if n.prim is prims.clone and _innermost(n.args[0]) - _innermost(n)]
-                has_runs = min(axis.extent for axis in orders) > 4
-                result.update(copies or (_meeting_point(nodes, _large_reads(stage)) if has_runs else ()))
+        for stage in group.stages:
+            reduces = stage.role in (Role.REDUCE, Role.PARTIAL)
+            if reduces and len(_orders(stage)) > 1 and not find_domain(group.stages).transposed:
+                result.update(_where_to_transpose(stage, fuser))
     return result

@@ -14,12 +14,14 @@ from executors.lowering.index import ZERO, Axis, Index, Quotient, linear
 from executors.lowering.terms import Op, Term, loaded_terms, reachable
 from executors.lowering.values import Lowering, Point, address
 from executors.passes.legalize import Legalized
-from executors.passes.split_reductions import FINISH, PARTIAL
+from executors.passes.split_reductions import FINISH, PARTIAL, Finish
 from prims.graph import Node
 from prims.prim import Kind
 
 MAX_UNROLLED = 4  # the most parts of a cat, or points that share work, that one thread computes
 _MANY_POINTS, _MUCH_WORK = 2**16, 32  # from which on it pays to look for work that points share
+_SHARED_ENOUGH = 0.7  # the share of the work that may remain once such an axis is written out
+_VECTOR = 8  # the most elements that a thread moves at once
 Values = Mapping[Axis, Index]
 
 
@@ -68,8 +70,16 @@ class Stage:
     def axes(self) -> frozenset[Axis]:
         return frozenset().union(*(index.axes for index in self.point))
 
+    def __str__(self) -> str:
+        """For example `reduce <sum #9> at (1*a0+0, 1*a1+0) over a1, reading <input #3>[64*a0+1*a1+0]`."""
+        text = f"{self.role.value} {self.node!r} at {self.point}"
+        if self.reduced:
+            text += f" over {', '.join(sorted(map(str, self.reduced)))}"
+        return f"{text}, reading {', '.join(f'{read.buffer!r}[{read.index}]' for read in self.reads) or 'nothing'}"
+
     @property
     def dims(self) -> tuple[int, ...]:
+        """Those of its sources that it reduces."""
         if self.role not in (Role.REDUCE, Role.PARTIAL):
             return ()
         return (0,) if self.node.prim is FINISH else self.node.args[1]
@@ -83,13 +93,16 @@ class Stage:
         """The tensors that `point` indexes."""
         if self.role in (Role.VALUE, Role.UPDATE):
             return (self.node,)
-        if self.role is Role.SCATTER or self.node.prim is FINISH:
-            return self.node.args[2] if self.node.prim is FINISH else (self.node.args[2],)
+        if isinstance(self.node, Finish):
+            return self.node.partials
+        if self.role is Role.SCATTER:
+            _base, _indices, source, _combine = self.node.args
+            return (source,)
         return (self.node.args[0],)
 
     @cached_property
     def write(self) -> Access:
-        """For a partial, within one slot. A scatter has none that is known."""
+        """For a partial, within one row of its workspace. A scatter has none that is known."""
         kept = tuple(index for dim, index in enumerate(self.point) if dim not in self.dims)
         if self.role is Role.PARTIAL:
             return access(self.node, linear(kept, self.node.spec.strides[1:]))
@@ -154,19 +167,21 @@ def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | No
             (axis,) = term.index.axes
             grain[axis] = gcd(grain.get(axis, axis.extent), term.index.constant, term.detail)
     for axis, inner in grain.items():
-        if inner >= 8 and 1 < axis.extent // inner <= MAX_UNROLLED:
+        if inner >= _VECTOR and 1 < axis.extent // inner <= MAX_UNROLLED:
             return axes.split(axis, inner, unroll_outer=True)
     return None
 
 
-def _sharing_split(stage: Stage, terms: list[Term], lower: Callable[[Stage], list[Term]], axes: Axes) -> Values | None:
+def _sharing_split(
+    stage: Stage, terms: list[Term], terms_of: Callable[[Stage], list[Term]], axes: Axes
+) -> Values | None:
     """Writes out a short axis along which much of the work is the same, as it is within a pooling window."""
     points = prod(axis.extent for axis in stage.axes)
     if stage.role not in (Role.VALUE, Role.PARTIAL) or len(terms) < _MUCH_WORK or points < _MANY_POINTS:
         return None
     accesses = [stage.write, *(access(term.detail, term.index) for term in terms if term.op == Op.LOAD)]
     large = [a.index for a in accesses if 16 * a.elements >= points]
-    in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(factor) < 8}
+    in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(factor) < _VECTOR}
 
     def work(terms: list[Term]) -> int:
         return sum(not term.axes.isdisjoint(in_vectors) for term in terms)
@@ -176,18 +191,36 @@ def _sharing_split(stage: Stage, terms: list[Term], lower: Callable[[Stage], lis
         last_reduced = {a for a in stage.reduced if not a.unrolled} == {axis}
         if not axis.unrolled and axis.extent <= room and not last_reduced and work(terms) >= _MUCH_WORK:
             values = {axis: axes.new(axis.extent, unrolled=True).index}
-            if work(lower(stage.renamed(values))) <= 0.7 * work(terms) * axis.extent:
+            if work(terms_of(stage.renamed(values))) <= _SHARED_ENOUGH * work(terms) * axis.extent:
                 return values
     return None
 
 
+def _reads(terms: list[Term]) -> tuple[Access, ...]:
+    """Each distinct access among the terms: loads first, then host scalars and seeds."""
+    reads = [access(term.detail, term.index) for term in terms if term.op == Op.LOAD]
+    for term in terms:
+        if term.op == Op.HOST:
+            buffer, _offset = term.detail
+            reads.append(Access(buffer, ZERO, 0))
+        elif term.op == Op.RANDOM:
+            reads.append(Access(term.detail.seed, term.index, 0))
+    return tuple(dict.fromkeys(reads))
+
+
+def _first_point(stage: Stage, axes: Axes) -> Point:
+    """A new axis for each dim that has more than one element. A workspace of even a single row is reduced."""
+    reduces_workspace = stage.node.prim is FINISH and stage.role is Role.REDUCE
+    return tuple(
+        axes.new(size).index if size > 1 or (reduces_workspace and dim == 0) else ZERO
+        for dim, size in enumerate(stage.sources[0].shape)
+    )
+
+
 def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.device, axes: Axes) -> Stage:
     """Gives a stage its axes, split until its reads need as few divisions and selections as they can."""
-    shape = enumerate(stage.sources[0].shape)
-    keeps = (0,) if stage.node.prim is FINISH and stage.role is Role.REDUCE else ()  # even a single slot is a row
-    stage = replace(stage, point=tuple(axes.new(n).index if n > 1 or dim in keeps else ZERO for dim, n in shape))
 
-    def lower(stage: Stage) -> list[Term]:
+    def terms_of(stage: Stage) -> list[Term]:
         lowering, ends = Lowering(in_memory, device), []
         for values in assignments(stage.axes):
             ends += stage.terms(lowering, values)
@@ -196,20 +229,18 @@ def analyse(stage: Stage, in_memory: Callable[[Node], bool], device: torch.devic
                 ends += loaded_terms(lowering.scatter_address(stage.node, point))
         return reachable(ends)
 
+    stage = replace(stage, point=_first_point(stage, axes))
     while True:
-        terms = lower(stage)
-        split = _division_split([term.index for term in terms if term.index], axes)
-        split = split or _selection_split(stage, terms, axes) or _sharing_split(stage, terms, lower, axes)
+        terms = terms_of(stage)
+        split = (
+            _division_split([term.index for term in terms if term.index], axes)
+            or _selection_split(stage, terms, axes)
+            or _sharing_split(stage, terms, terms_of, axes)
+        )
         if split is None:
-            break
+            checks = any(term.op == Op.CHECKED for term in terms)
+            return replace(stage, reads=_reads(terms), operations=len(terms), checks=checks)
         stage = stage.renamed(split)
-    reads = {access(term.detail, term.index): None for term in terms if term.op == Op.LOAD}
-    for term in terms:
-        if term.op == Op.HOST:
-            reads[Access(term.detail[0], ZERO, 0)] = None
-        elif term.op == Op.RANDOM:
-            reads[Access(term.detail.seed, term.index, 0)] = None
-    return replace(stage, reads=tuple(reads), operations=len(terms), checks=any(t.op == Op.CHECKED for t in terms))
 
 
 def stages_of(node: Node, legalized: Legalized) -> list[Stage]:

@@ -6,14 +6,15 @@ from math import gcd
 
 import torch
 
+import prims
 from executors.fusion.domain import extent
 from executors.fusion.stage import Role, Stage, Values, assignments
-from executors.lowering.index import ZERO, Axis, Index, linear
+from executors.lowering.index import NO_AXES, ZERO, Axis, Index, linear
 from executors.lowering.terms import Accumulator, Coverage, Op, Store, Term
 from executors.lowering.values import Lowering, flat_position
-from executors.passes.accumulators import accumulator_for, sibling_key
+from executors.passes.accumulators import accumulator_for, sibling_key, tracks_position
 from executors.passes.precision import HALF
-from executors.passes.split_reductions import FINISH, Partial
+from executors.passes.split_reductions import Finish, Partial
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Hold, Schedule
 from prims.graph import Node
@@ -27,7 +28,7 @@ class Body:
     stores: list[Store]
     part: Axis  # which of a row's blocks this is
     row_block: Axis
-    subrow_threads: int  # threads that a segment sum combines
+    subrow_threads: int  # threads that the sum of a subrow combines
     workspace_rows: dict[Partial, int]
 
 
@@ -35,6 +36,14 @@ def _is_half_load(term: Term) -> bool:
     while term.op == "convert_element_type":
         term = term.args[0]
     return term.op == Op.LOAD and term.dtype in HALF
+
+
+def _accumulator(name: str, coverage: Coverage) -> Accumulator:
+    return Accumulator(name, coverage, 2 if tracks_position(name) else 1)
+
+
+def _row_major(indices: list[Index], sizes: list[int]) -> Index:
+    return linear(indices, contiguous_strides(tuple(sizes)))
 
 
 class _Builder:
@@ -45,9 +54,11 @@ class _Builder:
         self.two_pass = problem.rereads and schedule.hold is not Hold.STREAM
         domain = problem.domain
         sums = [s for s in problem.stages if s.role is Role.PARTIAL and domain.coverage(s) == Coverage.SUBROW]
-        lanes = gcd(32, schedule.threads_x, *(extent(domain.subrow(stage)) // schedule.vector for stage in sums))
+        subrow_threads = gcd(
+            32, schedule.threads_x, *(extent(domain.subrow(stage)) // schedule.vector for stage in sums)
+        )
         part, row_block = Axis("part", schedule.parts), Axis("row_block", schedule.row_blocks)
-        self.body = Body([], part, row_block, lanes, {})
+        self.body = Body([], part, row_block, subrow_threads, {})
 
     def reduce(self, accumulator: Accumulator, inputs: list[Term]) -> Term:
         dtype = inputs[0].dtype if inputs[0].dtype not in HALF else torch.float32
@@ -63,6 +74,7 @@ class _Builder:
         return self.lowering.term(Op.FIELD, dtype or accumulator.dtype, accumulator, detail=name)
 
     def inputs(self, stage: Stage, kept: Values, positions: bool) -> list[Term]:
+        """What a reduction takes in at one point: a term for each unrolled value, with its position if asked."""
         terms = []
         for values in assignments(stage.reduced):
             terms += stage.terms(self.lowering, {**kept, **values})
@@ -71,101 +83,114 @@ class _Builder:
                 terms.append(self.lowering.position(index))
         return terms
 
+    def plain(self, accumulator: str, terms: list[Term]) -> Term:
+        """The result of a row reduction whose accumulator is one value."""
+        return self.field(self.reduce(Accumulator(accumulator, Coverage.ROW, 1), terms), "value")
+
+    def mean(self, terms: list[Term], count: int) -> Term:
+        total = self.plain("Sum", terms)
+        return self.lowering.term("div", total.dtype, total, self.lowering.number(count, total.dtype))
+
+    def two_pass_moment(self, inputs: list[Term], count: int, is_mean: bool) -> Term:
+        """The mean, or else the variance, of a row that is visited twice."""
+        make, mean = self.lowering.term, self.mean(inputs, count)
+        wide = mean.dtype
+        distances = [make("sub", wide, x, mean) for x in inputs]
+        moment = mean if is_mean else self.mean([make("mul", wide, d, d) for d in distances], count)
+        if all(map(_is_half_load, inputs)):  # sums of half-precision numbers have bits to spare
+            return moment
+        # The distances' own mean is the first pass's rounding error, which would be all of a constant row's variance.
+        error = self.mean(distances, count)
+        largest = self.lowering.number(torch.finfo(wide).max, wide)
+        excess = make("minimum", wide, make("minimum", wide, make("mul", wide, error, error), moment), largest)
+        return make("add", wide, moment, error) if is_mean else make("sub", wide, moment, excess)
+
+    def two_pass_sum_exp(self, inputs: list[Term]) -> Term:
+        """It takes the same exponential as a softmax's numerator does, so that one term serves both."""
+        make, peak = self.lowering.term, self.plain("Max", inputs)
+        wide = peak.dtype
+        exp = "quick_exp" if "quick_exp" in self.problem.prims and wide is torch.float32 else "exp"
+        return self.plain("Sum", [make(exp, wide, make("sub", wide, x, peak)) for x in inputs])
+
     def row_result(self, stage: Stage, kept: Values) -> Term:
-        node, make = stage.node, self.lowering.term
-        if node.prim is FINISH:
-            accumulator = Accumulator(node.args[0], Coverage.ROW, len(node.args[2]), merging=True)
-            return self.field(self.reduce(accumulator, self.inputs(stage, kept, False)), node.args[1], node.dtype)
-        name = node.prim.name
-        kind, result = accumulator_for(node, set() if self.two_pass else self.siblings)
-        inputs = self.inputs(stage, kept, kind.startswith("Arg"))
-        wide = torch.float32 if inputs[0].dtype in HALF else inputs[0].dtype
-
-        def plain(kind: str, terms: list[Term]) -> Term:
-            return self.field(self.reduce(Accumulator(kind, Coverage.ROW, 1), terms), "value")
-
-        def mean(terms: list[Term]) -> Term:
-            return make("div", wide, plain("Sum", terms), self.lowering.number(extent(stage.reduced), wide))
-
+        """The value of a row reduction, where its unrolled axes that remain have the values `kept`."""
+        node, count = stage.node, extent(stage.reduced)
+        if isinstance(node, Finish):
+            merging = Accumulator(node.accumulator, Coverage.ROW, len(node.partials), merging=True)
+            return self.field(self.reduce(merging, self.inputs(stage, kept, False)), node.result, node.dtype)
+        name, result = accumulator_for(node, set() if self.two_pass else self.siblings)
+        inputs = self.inputs(stage, kept, tracks_position(name))
         if self.two_pass and accumulator_for(node, self.siblings)[0] == "Welford":
-            total = mean(inputs)
-            distances = [make("sub", wide, x, total) for x in inputs]
-            total = total if name == "mean" else mean([make("mul", wide, d, d) for d in distances])
-            # The distances' own mean is the first pass's rounding error, which would be all of a constant row's
-            # variance. Sums of half-precision numbers have bits to spare.
-            if not all(map(_is_half_load, inputs)):
-                error = mean(distances)
-                largest = self.lowering.number(torch.finfo(wide).max, wide)
-                excess = make("minimum", wide, make("minimum", wide, make("mul", wide, error, error), total), largest)
-                total = make("add", wide, total, error) if name == "mean" else make("sub", wide, total, excess)
-        elif name == "mean" and kind == "Sum":
-            total = mean(inputs)
-        elif name == "sum_exp" and self.two_pass:
-            # The numerator's function, so that one term serves both.
-            exp = "quick_exp" if "quick_exp" in self.problem.prims and wide is torch.float32 else "exp"
-            total = plain("Sum", [make(exp, wide, make("sub", wide, x, plain("Max", inputs))) for x in inputs])
+            total = self.two_pass_moment(inputs, count, node.prim is prims.mean)
+        elif self.two_pass and node.prim is prims.sum_exp:
+            total = self.two_pass_sum_exp(inputs)
+        elif node.prim is prims.mean and name == "Sum":
+            total = self.mean(inputs, count)
         else:
-            accumulator = Accumulator(kind, Coverage.ROW, 2 if kind.startswith("Arg") else 1)
-            total = self.field(self.reduce(accumulator, inputs), result, node.dtype if result == "position" else None)
-        return total if total.dtype is node.dtype else make("convert_element_type", node.dtype, total)
+            accumulator = self.reduce(_accumulator(name, Coverage.ROW), inputs)
+            total = self.field(accumulator, result, node.dtype if result == "position" else None)
+        return total if total.dtype is node.dtype else self.lowering.term("convert_element_type", node.dtype, total)
+
+    def workspace_row(self, stage: Stage, coverage: Coverage) -> tuple[Index, int]:
+        """The row of its workspace that an accumulator of a partial stage goes to, and how many rows there are."""
+        domain, body = self.problem.domain, self.body
+        if coverage is Coverage.SUBROW:
+            covered, length = domain.subrow(stage), body.subrow_threads * self.schedule.vector
+            own, count = _row_major([a.index for a in covered], [a.extent for a in covered]), extent(covered) // length
+            own //= length
+        elif coverage is Coverage.COLUMN:
+            covered, own, count = domain.rows, body.row_block.index, body.row_block.extent
+        else:
+            covered, count = domain.inner, self.schedule.tiles
+            own = body.part.index if count > 1 else ZERO
+        left = [a for a in domain.batch + domain.rows + domain.inner if a in stage.reduced and a not in covered]
+        return _row_major([own, *(a.index for a in left)], [count, *(a.extent for a in left)]), count * extent(left)
 
     def partial(self, stage: Stage, kept: Values) -> Store:
-        node, domain, body = stage.node, self.problem.domain, self.body
+        node, coverage = stage.node, self.problem.domain.coverage(stage)
         assert isinstance(node, Partial)
-        kind, name = node.args[2:]
-        form = domain.coverage(stage)
-        covered = {Coverage.COLUMN: domain.rows, Coverage.TILE: domain.inner, Coverage.SUBROW: domain.subrow(stage)}[
-            form
-        ]
-        left = [
-            axis for axis in domain.batch + domain.rows + domain.inner if axis in stage.reduced and axis not in covered
-        ]
-        if form is Coverage.SUBROW:
-            length = body.subrow_threads * self.schedule.vector
-            along = linear([axis.index for axis in covered], contiguous_strides(tuple(a.extent for a in covered)))
-            own, count = along // length, extent(covered) // length
-        elif form is Coverage.COLUMN:
-            own, count = body.row_block.index, body.row_block.extent
-        else:
-            own, count = (body.part.index if self.schedule.tiles > 1 else ZERO), self.schedule.tiles
-        sizes = (count, *(axis.extent for axis in left))
-        slot = linear([own, *(axis.index for axis in left)], contiguous_strides(sizes))
-        body.workspace_rows[node] = count * extent(left)
-        accumulator = Accumulator(
-            kind, Coverage.ROW if form is Coverage.TILE else form, 2 if kind.startswith("Arg") else 1
-        )
-        total = self.reduce(accumulator, self.inputs(stage, kept, kind.startswith("Arg")))
-        index = slot * node.spec.strides[0] + stage.write.index.replace(kept)
-        return Store(
-            node, index, self.field(total, name, node.dtype), frozenset() if form is Coverage.TILE else stage.axes
-        )
+        row, self.body.workspace_rows[node] = self.workspace_row(stage, coverage)
+        # A tile is combined as a row is, and stored once.
+        combined, axes = (Coverage.ROW, NO_AXES) if coverage is Coverage.TILE else (coverage, stage.axes)
+        inputs = self.inputs(stage, kept, tracks_position(node.accumulator))
+        total = self.reduce(_accumulator(node.accumulator, combined), inputs)
+        index = row * node.spec.strides[0] + stage.write.index.replace(kept)
+        return Store(node, index, self.field(total, node.field, node.dtype), axes)
 
-    def add(self, stage: Stage) -> None:
-        stores, lowering = self.body.stores, self.lowering
-        for kept in assignments(stage.axes - stage.reduced):
-            if stage.role is Role.PARTIAL:
-                stores.append(self.partial(stage, kept))
-            elif stage.role is Role.SCAN:
-                total = self.reduce(
-                    Accumulator(_SCANS[stage.node.args[2]], Coverage.SCAN, 1), stage.terms(lowering, kept)
-                )
-                stores.append(Store(stage.node, stage.write.index, self.field(total, "value"), stage.axes))
-            elif stage.role is Role.SCATTER:
-                index = lowering.scatter_address(stage.node, tuple(index.replace(kept) for index in stage.point))
-                stores.append(Store(stage.node, index, stage.terms(lowering, kept)[0], stage.axes, stage.node.args[3]))
-            elif stage.role is not Role.VALUE or stage.node in self.problem.stored:
-                write: Index = stage.write.index.replace(kept)
-                if stage.role is Role.REDUCE:
-                    value = lowering.reductions[stage.node, write] = self.row_result(stage, kept)
-                else:
-                    value = stage.terms(lowering, kept)[0]
-                if stage.role is Role.UPDATE or stage.node in self.problem.stored:
-                    stores.append(Store(stage.target.root, write, value, stage.axes - stage.reduced))
+    def scan(self, stage: Stage, kept: Values) -> Store:
+        *_, combine = stage.node.args
+        total = self.reduce(Accumulator(_SCANS[combine], Coverage.SCAN, 1), stage.terms(self.lowering, kept))
+        return Store(stage.node, stage.write.index, self.field(total, "value"), stage.axes)
+
+    def scatter(self, stage: Stage, kept: Values) -> Store:
+        *_, combine = stage.node.args
+        index = self.lowering.scatter_address(stage.node, tuple(index.replace(kept) for index in stage.point))
+        return Store(stage.node, index, stage.terms(self.lowering, kept)[0], stage.axes, combine)
+
+    def store(self, stage: Stage, kept: Values) -> Store | None:
+        """What a stage writes for one value of its unrolled axes. None if its result stays in the kernel."""
+        if stage.role is Role.PARTIAL:
+            return self.partial(stage, kept)
+        if stage.role is Role.SCAN:
+            return self.scan(stage, kept)
+        if stage.role is Role.SCATTER:
+            return self.scatter(stage, kept)
+        leaves = stage.role is Role.UPDATE or stage.node in self.problem.stored
+        if stage.role is Role.VALUE and not leaves:
+            return None
+        index = stage.write.index.replace(kept)
+        if stage.role is Role.REDUCE:
+            value = self.lowering.reductions[stage.node, index] = self.row_result(stage, kept)
+        else:
+            value = stage.terms(self.lowering, kept)[0]
+        return Store(stage.target.root, index, value, stage.axes - stage.reduced) if leaves else None
 
 
 def lower_group(problem: Problem, schedule: Schedule, in_memory: Callable[[Node], bool], device: torch.device) -> Body:
     produced = {stage.node for stage in problem.stages if stage.role is not Role.UPDATE}
     builder = _Builder(problem, schedule, Lowering(lambda node: node not in produced and in_memory(node), device))
     for stage in sorted(problem.stages, key=lambda stage: stage.role is Role.UPDATE):
-        builder.add(stage)
+        for kept in assignments(stage.axes - stage.reduced):
+            if store := builder.store(stage, kept):
+                builder.body.stores.append(store)
     return builder.body

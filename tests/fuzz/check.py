@@ -11,7 +11,8 @@ from unittest import mock
 import torch
 
 import nvprims
-from executors.scheduling.heuristics import Tuning, choose
+from executors.scheduling.heuristics import choose
+from executors.scheduling.tuning import Tuning
 from tests.fuzz.programs import random_program
 
 # Each pushes small tensors into the schedules that large ones get.
@@ -21,7 +22,9 @@ FORCINGS = {
     "shared": Tuning(register_row=32),
     "cluster": Tuning(register_row=32, shared_bytes=512, shared_threads=32),
     "stream": Tuning(register_row=32, stream_threads=32, stream_bytes=32),
-    "loops": Tuning(threads=64, loop_rows=64, column_lanes=8, column_threads=64, row_bytes=16, pack=8, pack_bytes=64),
+    "loops": Tuning(
+        threads=64, loop_rows=64, column_threads_x=8, column_threads=64, row_bytes=16, pack=8, pack_bytes=64
+    ),
 }
 
 
