@@ -19,6 +19,7 @@ NARROW = {
     torch.float16: "nv::f16", torch.bfloat16: "nv::bf16",
     torch.float8_e4m3fn: "nv::e4m3", torch.float8_e5m2: "nv::e5m2",
 }  # fmt: skip
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 STORAGE = _INTEGERS | NARROW | {torch.float32: "float", torch.float64: "double"}
 REGISTER = STORAGE | dict.fromkeys(NARROW, "float")
 
@@ -30,6 +31,7 @@ _OURS = (  # those of `numbers.cuh`
     "maximum minimum sigmoid signbit divisor_scale divide_by quick_exp quick_sigmoid quick_div quick_tanh quick_erf "
     "quick_reciprocal"
 )
+SPECIAL = ("igamma", "recurrence")  # those of `special.cuh`
 
 _ANY = {"eq": "{0} == {1}", "ne": "{0} != {1}", "lt": "{0} < {1}", "le": "{0} <= {1}", "where": "{0} ? {1} : {2}"}
 _BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
@@ -37,7 +39,7 @@ EXPRESSIONS = {
     "f": _ANY
     | {name: name + "{f}({all})" for name in _MATH.split()}
     | {name: f"nv::{name}({{all}})" for name in _OURS.split()}
-    | {name: f"nv::{name}({{all}})" for name in ("igamma", "recurrence")}  # in `special.cuh`
+    | {name: f"nv::{name}({{all}})" for name in SPECIAL}
     | {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}"}
     | {"abs": "fabs{f}({0})", "round": "rint{f}({0})", "nextafter": "nv::next_after<{stored}>({all})"},
     "i": _ANY
@@ -51,18 +53,8 @@ EXPRESSIONS = {
 }
 _CASTS = ("convert_element_type", "demote", "bitcast")
 _NEVER_ROUNDS = {
-    "where",
-    "neg",
-    "abs",
-    "maximum",
-    "minimum",
-    "copysign",
-    "nextafter",
-    "ceil",
-    "floor",
-    "trunc",
-    "round",
-}
+    "where", "neg", "abs", "maximum", "minimum", "copysign", "nextafter", "ceil", "floor", "trunc", "round",
+}  # fmt: skip
 
 
 def rounded(text: str, dtype: torch.dtype) -> str:
@@ -73,8 +65,9 @@ def cast(op: str, text: str, source: torch.dtype, target: torch.dtype) -> str:
     if op == "bitcast":
         return f"nv::reinterpret<{STORAGE[target]}, {STORAGE[source]}>({text})"
     if REGISTER[source] != REGISTER[target]:
-        through_long = source.is_floating_point and category(target) == "i" and target.itemsize < 4
-        text = f"({REGISTER[target]}){'(long long)' * through_long}{text}"
+        if source.is_floating_point and category(target) == "i" and target.itemsize < 4:
+            text = f"(long long){text}"
+        text = f"({REGISTER[target]}){text}"
     return text if op == "demote" or source is target else rounded(text, target)
 
 

@@ -10,13 +10,13 @@ from executors.cuda.expressions import REGISTER
 from executors.cuda.scope import Scope
 from executors.lowering.terms import Store, Term
 
-Access = TypeVar("Access", Term, Store)
+Transfer = TypeVar("Transfer", Term, Store)
 
 
-def find_packs(accesses: Iterable[Access], size: int) -> list[list[Access]]:
+def find_packs(accesses: Iterable[Transfer], size: int) -> list[list[Transfer]]:
     """Runs of `size` that are neighbours in memory. No access is in two."""
 
-    def place(access: Access, shift: int = 0) -> tuple:
+    def place(access: Transfer, shift: int = 0) -> tuple:
         if isinstance(access, Term):
             return access.index + shift, access.detail, access.mask
         return access.index + shift, access.buffer

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from executors.cuda.expressions import NARROW, REGISTER, STORAGE, expression, rounded
+from executors.cuda.expressions import FLOAT8, NARROW, REGISTER, SPECIAL, STORAGE, expression, rounded
 from executors.cuda.parameters import Parameters, as_dtype
 from executors.lowering.index import ZERO, Axis, Index, Loaded
 from executors.lowering.terms import Op, Term, reachable
@@ -24,6 +24,7 @@ class Writer:
         self.parameters, self.written, self.exceeded, self.alignment = parameters, written, exceeded, alignment
         self.lines: list[str] = []
         self.custom: dict[Any, str] = {}  # users' prims, and the namespace of each
+        self.headers: set[str] = set()  # those of `source.OPTIONAL_HEADERS` that the text needs
         self.reach = 0  # the largest magnitude of any sum in an index
         self._depth, self._count = 1, 0
 
@@ -50,6 +51,8 @@ class Writer:
             yield
 
     def pointer(self, buffer: Node) -> str:
+        if buffer.dtype in FLOAT8:
+            self.headers.add("float8")
         return self.parameters.pointer(buffer, buffer in self.written)
 
     def width(self, buffer: Node, first: Index, count: int) -> int:
@@ -88,21 +91,23 @@ class Scope:
         wraps = is_address and reach >= 2**31 > max(map(abs, (index.constant, *index.terms.values())))
         self.writer.reach = max(self.writer.reach, 0 if wraps else reach)
         for atom, factor in index.terms.items():
-            if type(atom) is Axis:
-                name = atom.key
-            elif type(atom) is Loaded:
-                name = f"(Index){self.names[atom.term]}"
-            else:
-                if atom not in self.names:
-                    value = f"nv::quotient((Index)({self.show(atom.inner)}), {size(atom.divisor)})"
-                    self.names[atom] = self.define("Index", "q", value)
-                name = self.names[atom]
+            name = self._atom(atom)
             name = f"(Unsigned){name}" if wraps else name
             text += f" {'+' if factor > 0 else '-'} {name}" + (f" * {size(abs(factor))}" if abs(factor) > 1 else "")
         if index.constant or not text:
             text += f" {'-' if index.constant < 0 else '+'} {size(abs(index.constant))}"
         text = text[3:] if text[1] == "+" else f"-{text[3:]}"
         return f"(Index)({text})" if wraps else text
+
+    def _atom(self, atom: Any) -> str:
+        if type(atom) is Axis:
+            return atom.key
+        if type(atom) is Loaded:
+            return f"(Index){self.names[atom.term]}"
+        if atom not in self.names:
+            value = f"nv::quotient((Index)({self.show(atom.inner)}), {self.writer.parameters.size(atom.divisor)})"
+            self.names[atom] = self.define("Index", "q", value)
+        return self.names[atom]
 
     def define(self, type: str, prefix: str, value: str) -> str:
         name = self.writer.fresh(prefix)
@@ -115,6 +120,7 @@ class Scope:
     def read(self, term: Term, first: Index, count: int, width: int) -> str:
         """The text of a vector of `count` elements of a load or random term."""
         if term.op == Op.RANDOM:
+            self.writer.headers.add("random")
             at = f"{self.writer.parameters.seed(term.detail.seed)}, {self.show(first)}"
             if term.args:
                 return f"nv::uniform_as_eager({at}, {self.names[term.args[0]]})"
@@ -123,14 +129,16 @@ class Scope:
 
     def read_at(self, buffer: Node, first: Index, count: int, width: int, wanted: str = "") -> str:
         """Where the C++ condition `wanted` is false, nothing is read and the elements are zeros."""
-        form = f"<{count}, {width}{', false' * (buffer in self.writer.written)}>"
+        shape = f"<{count}, {width}, false>" if buffer in self.writer.written else f"<{count}, {width}>"
         address = self.address(buffer, first)
-        return f"nv::read_if{form}({wanted}, {address})" if wanted else f"nv::read{form}({address})"
+        return f"nv::read_if{shape}({wanted}, {address})" if wanted else f"nv::read{shape}({address})"
 
     def compute(self, terms: Iterable[Term]) -> None:
         """Gives each term a name, after all that it needs."""
         for term in reachable(terms, self.names.__contains__):
             if term not in self.names:
+                if term.dtype in FLOAT8:
+                    self.writer.headers.add("float8")
                 text = self._text(term)
                 is_name = term.op in (Op.NUMBER, Op.HOST) or (term.args and text == self.names[term.args[0]])
                 self.names[term] = text if is_name else self.define(REGISTER[term.dtype], "t", text)
@@ -159,6 +167,8 @@ class Scope:
             return rounded(
                 f"{space}::{term.detail.cuda_function}<{REGISTER[term.dtype]}>({', '.join(args)})", term.dtype
             )
+        if term.op in SPECIAL:
+            self.writer.headers.add("special")
         return expression(term.op, args, term.args[-1].dtype, term.dtype)
 
     def _number(self, term: Term) -> str:
@@ -176,6 +186,15 @@ class Scope:
 
 def vector_type(term: Term, count: int) -> str:
     return f"nv::Vector<{STORAGE[term.dtype]}, {count}>"
+
+
+def accumulator_type(total: Term) -> str:
+    return f"nv::{total.detail.type}<{REGISTER[total.dtype]}>"
+
+
+def all_of(*conditions: str) -> str:
+    """C++ for whether they all hold. An empty string stands for a condition that always does."""
+    return " && ".join(filter(None, conditions))
 
 
 def delinearize(position: Index, axes: tuple[Axis, ...]) -> dict[Axis, Index]:

@@ -1,11 +1,11 @@
 """Completes templates to a source file: helpers, the parameter struct, and the kernel's heading."""
 
 import functools
-import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import NamedTuple
 
 import torch
 
@@ -16,11 +16,8 @@ from executors.scheduling.schedule import Schedule
 from executors.target import Code
 from executors.torch_hooks import outside_modes
 
-# Each header that not every kernel needs, by a word in the kernels that do.
-_OPTIONAL = {
-    "float8": "nv::e[45]m", "reductions": "nv::(combine|Scan)", "scans": "nv::Scan", "random": "nv::uniform",
-    "atomics": "nv::atomic_", "special": "nv::(igamma|recurrence)",
-}  # fmt: skip
+OPTIONAL_HEADERS = ("float8", "reductions", "scans", "random", "atomics", "special")
+_HEADERS = ("numbers", "float8", "vectors", *OPTIONAL_HEADERS[1:])  # in the order of their inclusion
 _HISTORY = SizeHistory()
 _FIND_JOB = """\
   unsigned job = 0;
@@ -56,39 +53,61 @@ def struct_bytes(template: Template) -> int:
     return struct.calcsize("=" + "".join(field.format for field in parameters.fields)) + 8 * len(parameters.sizes) + 16
 
 
+class _Argument(NamedTuple):
+    """The kernel's one argument."""
+
+    types: str  # C++ that defines them
+    declaration: str
+    opening: str  # statements that define `p` and `block` from it
+    format: str
+    parameters: list[Parameter]
+
+
+def _one_job(fields: list[Parameter], reverses_blocks: bool) -> _Argument:
+    types = "struct alignas(8) Params {\n" + "".join(f"  {field.type} {field.name};\n" for field in fields) + "};"
+    block = "gridDim.x - 1 - blockIdx.x" if reverses_blocks else "blockIdx.x"
+    format = "".join(field.format for field in fields)
+    format += "x" * (-struct.calcsize(f"={format}") % 8)
+    return _Argument(types, "Params p", f"  const unsigned block = {block};", format, fields)
+
+
+def _many_jobs(jobs: Sequence[Template], fields: list[list[Parameter]]) -> _Argument:
+    """The parameters of each job and its first block, in arrays that a binary search can go through."""
+    one, room = _one_job(fields[0], False), ceil_power(len(jobs))
+    types = f"{one.types}\nstruct Jobs {{\n  Params params[{room}];\n  unsigned first_block[{room}];\n}};"
+    starts = [Parameter("", "", "I", "number", sum(job.blocks for job in jobs[:k])) for k in range(room)]
+    unused = struct.calcsize(f"={one.format}") * (room - len(jobs))
+    format = f"{one.format * len(jobs)}{unused}x{room}I"
+    parameters = [field for own in fields for field in own] + starts
+    return _Argument(types, "Jobs jobs", _FIND_JOB.format(half=room // 2), format, parameters)
+
+
+def _preamble(template: Template) -> list[str]:
+    """The index types, the headers that the template needs, and its users' functions."""
+    index = template.parameters.index_type
+    return [
+        f"using Index = {index};\nusing Unsigned = unsigned {index};\n",
+        *(_header(name) for name in _HEADERS if name in template.headers or name not in OPTIONAL_HEADERS),
+        *(f"namespace {space} {{\n{prim.cuda_source}\n}}\n" for prim, space in template.custom.items()),
+    ]
+
+
 def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: bool = True) -> KernelSource:
     """One kernel for templates of the same text. If there are several, each block finds which one it belongs to."""
     first = jobs[0]
     varying = (_HISTORY if remember else SizeHistory()).varying(first.text, [job.parameters.sizes for job in jobs])
     resolved = [job.parameters.resolve(job.text, varying) for job in jobs]
     body, fields = resolved[0]
-    layout = "".join(field.format for field in fields)
-    layout += "x" * (-struct.calcsize(f"={layout}") % 8)
-    struct_text = "struct alignas(8) Params {\n" + "".join(f"  {field.type} {field.name};\n" for field in fields) + "};"
-    parameters = [field for _, own in resolved for field in own]
-    blocks = sum(job.blocks for job in jobs)
     if len(jobs) == 1:
-        reverse = schedule.backwards and "turn" not in body  # a loop over rows reverses them itself
-        argument, opening = "Params p", f"  const unsigned block = {'gridDim.x - 1 - ' * reverse}blockIdx.x;"
+        argument = _one_job(fields, schedule.backwards and not first.loops)  # a loop over rows reverses them itself
     else:
-        room = max(ceil_power(len(jobs)), 2)
-        struct_text += f"\nstruct Jobs {{\n  Params params[{room}];\n  unsigned first_block[{room}];\n}};"
-        starts = [sum(job.blocks for job in jobs[:k]) for k in range(room)]
-        parameters += [Parameter("", "", "I", "number", start) for start in starts]
-        layout = f"{layout * len(jobs)}{struct.calcsize(f'={layout}') * (room - len(jobs))}x{room}I"
-        argument, opening = "Jobs jobs", _FIND_JOB.format(half=room // 2)
-    index = first.parameters.index_type
-    optional = [header for header, word in _OPTIONAL.items() if re.search(word, struct_text + body)]
-    cluster = f" NV_CLUSTER({schedule.cluster})" if schedule.cluster > 1 else ""
-    parts = [
-        f"using Index = {index};\nusing Unsigned = unsigned {index};\n",
-        *(_header(header) for header in ("numbers", *(["float8"] if "float8" in optional else []), "vectors")),
-        *(_header(header) for header in optional if header != "float8"),
-        *(f"namespace {space} {{\n{prim.cuda_source}\n}}\n" for prim, space in first.custom.items()),
-        f"{struct_text}\n",
-        f"NV_KERNEL({schedule.threads}, {schedule.blocks_per_sm}){cluster} {name}(NV_PARAMS {argument}) {{",
-        *(["  NV_SHARED(shared);"] if "shared" in body else []),
-        f"{opening}\n{body}\n}}\n",
-    ]
-    code = Code(name, "\n".join(parts), schedule.threads, schedule.cluster, first.shared_bytes)
-    return KernelSource(code, f"={layout}", parameters, blocks)
+        argument = _many_jobs(jobs, [own for _, own in resolved])
+    attributes = f"NV_KERNEL({schedule.threads}, {schedule.blocks_per_sm})"
+    if schedule.cluster > 1:
+        attributes += f" NV_CLUSTER({schedule.cluster})"
+    lines = [*_preamble(first), f"{argument.types}\n", f"{attributes} {name}(NV_PARAMS {argument.declaration}) {{"]
+    if first.shared_bytes or first.names_shared:
+        lines.append("  NV_SHARED(shared);")
+    lines += [argument.opening, body, "}\n"]
+    code = Code(name, "\n".join(lines), schedule.threads, schedule.cluster, first.shared_bytes)
+    return KernelSource(code, f"={argument.format}", argument.parameters, sum(job.blocks for job in jobs))

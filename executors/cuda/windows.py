@@ -27,8 +27,10 @@ def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
     size = span(buffer.shape, buffer.spec.strides)
     inside = index.low >= 0 and index.high < size // width * width
     whole = size % width == 0 and buffer not in scope.writer.exceeded  # whether whole windows hold all that it needs
-    gapless = width > 1 < len(starts) and starts[-1] - starts[0] < len(starts) * width  # other loads may share these
-    if not (inside or whole) or len(starts) >= len({a.constant for a in addresses}) + gapless:
+    gapless = width > 1 and len(starts) > 1 and starts[-1] - starts[0] < len(starts) * width
+    elements = len({address.constant for address in addresses})
+    are_few = len(starts) < elements or (gapless and len(starts) == elements)  # other loads may share gapless ones
+    if not ((inside or whole) and are_few):
         return None
     names = {}
     for start in starts:
