@@ -4,6 +4,10 @@ Each stands for a closed list of ATen operators. `prims.matmul(aten.mm.default, 
 its arguments and its keywords as pairs, and returns a flat tuple of all its results.
 """
 
+from contextlib import suppress
+from prims.shape_rules import ATTENTION, results_by_hand
+from prims.sizes import Symbolic, is_symbolic
+from prims.sizes.symint import SYMBOLIC_TYPES, from_torch, to_torch
 from functools import lru_cache
 from typing import Any
 
@@ -24,47 +28,43 @@ def call(op: Any, args: tuple, keywords: tuple) -> tuple:
 
 
 def infer(function: Any, op: Any, args: tuple, keywords: tuple) -> tuple:
-    """The specs of `function(op, args, keywords)`, by PyTorch's own shape rules."""
+    """The specs of `function(op, args, keywords)`, by PyTorch's own shape rules.
+
+    If the rule does not take symbolic sizes, the call holds for their present values only.
+    """
+    if is_symbolic((args, keywords)):
+        with suppress(Exception):
+            return _fake_call(function, op, args, keywords)
+        args, keywords = substitute((args, keywords), (Spec, Symbolic), _specialized)
     settings = (torch.get_default_dtype(), torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled)
     return _infer(function, op, args, keywords, repr((args, keywords)), settings)  # the text tells 1 from 1.0
 
 
+def _specialized(leaf: Spec | Symbolic) -> Any:
+    return Spec(*substitute(tuple(leaf), Symbolic, _specialized)) if isinstance(leaf, Spec) else leaf.specialize()
+
+
 @lru_cache(maxsize=4096)
 def _infer(function: Any, op: Any, args: tuple, keywords: tuple, text: str, settings: tuple) -> tuple:
-    def fake(spec: Spec) -> torch.Tensor:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
+    return _fake_call(function, op, args, keywords)
+
+
+def _fake_call(function: Any, op: Any, args: tuple, keywords: tuple) -> tuple:
+    def fake(leaf: Spec | Symbolic) -> Any:
+        if isinstance(leaf, Symbolic):
+            return to_torch(leaf)
+        shape, strides = substitute((leaf.shape, leaf.strides), Symbolic, to_torch)
+        return torch.empty_strided(shape, strides, dtype=leaf.dtype, device=leaf.device)
+
+    def described(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return from_torch(leaf)
+        shape, strides = (tuple(map(from_torch, sizes)) for sizes in (leaf.shape, leaf.stride()))
+        return Spec(shape, leaf.dtype, leaf.device, strides, from_torch(leaf.storage_offset()))
 
     with fake_tensors():
-        return substitute(function(op, *substitute((args, keywords), Spec, fake)), torch.Tensor, Spec.of)
-
-
-def _plain_product(op: Any, args: tuple) -> tuple | None:
-    """The spec of a well-formed matrix product. PyTorch's own rule costs a second of imports when first used."""
-    rank = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3}.get(op.name().removeprefix("aten::"))
-    if rank is None or not all(type(arg) is Spec for arg in args):
-        return None
-    *bias, a, b = args
-    if not (len(a.shape) == len(b.shape) == rank and (a.shape[:-2], a.shape[-1]) == (b.shape[:-2], b.shape[-2])):
-        return None
-    shape = (*a.shape[:-1], b.shape[-1])
-    fits = all(c.shape in (shape, shape[-1:]) for c in bias)
-    if fits and a.dtype.is_floating_point and all((c.dtype, c.device) == (a.dtype, a.device) for c in args):
-        return (Spec.contiguous(shape, a.dtype, a.device),)
-    return None
-
-
-def _plain_pairs(op: Any, args: tuple) -> tuple | None:
-    """Likewise for a well-formed view of complex numbers as pairs of reals, or the reverse."""
-    a, name = args[0], op.name()
-    if name == "aten::view_as_real" and a.dtype.is_complex:
-        return (Spec((*a.shape, 2), a.dtype.to_real(), a.device, (*(2 * stride for stride in a.strides), 1)),)
-    if name != "aten::view_as_complex" or a.dtype not in (torch.float32, torch.float64):
-        return None
-    if a.offset % 2:
-        raise RuntimeError(f"view_as_complex needs an even storage offset, but got {a.offset}")
-    if (a.shape[-1:], a.strides[-1:]) == ((2,), (1,)) and not any(stride % 2 for stride in a.strides[:-1]):
-        return (Spec(a.shape[:-1], a.dtype.to_complex(), a.device, tuple(stride // 2 for stride in a.strides[:-1])),)
-    return None
+        results = function(op, *substitute((args, keywords), (Spec, Symbolic), fake))
+        return substitute(results, (torch.Tensor, *SYMBOLIC_TYPES), described)
 
 
 LIBRARY_PRIMS: dict[str, Prim] = {}  # by the name of each ATen operator
@@ -79,7 +79,7 @@ def _library(name: str, doc: str, operators: str) -> Prim:
 
     def meta(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)
-        return _plain_product(op, args) or _plain_pairs(op, args) or infer(call, op, args, keywords)
+        return results_by_hand(op, args, keywords) or infer(call, op, args, keywords)
 
     def aten(op: Any, args: tuple, keywords: tuple) -> tuple:
         check(op)
@@ -90,16 +90,11 @@ def _library(name: str, doc: str, operators: str) -> Prim:
     return prim
 
 
-_ATTENTION = [
-    f"_scaled_dot_product_{kernel}"
-    for kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
-]
-
 matmul = _library("matmul", "Matrix products.", "mm bmm addmm baddbmm _int_mm _scaled_mm _grouped_mm")
 convolution = _library("convolution", "Convolution, plain or transposed.", "convolution")
 convolution_backward = _library("convolution_backward", "The gradients of convolution.", "convolution_backward")
-attention = _library("attention", "PyTorch's fused attention kernels.", " ".join(_ATTENTION))
-attention_backward = _library("attention_backward", "Their gradients.", " ".join(f"{n}_backward" for n in _ATTENTION))
+attention = _library("attention", "PyTorch's fused attention kernels.", " ".join(ATTENTION))
+attention_backward = _library("attention_backward", "Their gradients.", " ".join(f"{n}_backward" for n in ATTENTION))
 fft = _library("fft", "Discrete Fourier transforms.", "_fft_c2c _fft_r2c _fft_c2r")
 sort = _library("sort", "Sorting, and selecting by rank or by count.", "sort topk kthvalue median nanmedian mode")
 factorize = _library(

@@ -1,5 +1,6 @@
 """Prims that move elements without changing them: views first, then those that copy."""
 
+from prims.sizes import ceil_div
 from math import prod
 from typing import Any
 
@@ -66,7 +67,7 @@ def slice_in_dim(a: Spec, dim: int, start: int, stop: int, step: int) -> Spec:
     if not (0 <= dim < len(a.shape) and 0 <= start <= stop <= a.shape[dim] and step > 0):
         raise RuntimeError(f"slice {start}:{stop}:{step} is outside dim {dim} of shape {a.shape}")
     shape, strides = list(a.shape), list(a.strides)
-    shape[dim], strides[dim] = len(range(start, stop, step)), strides[dim] * step
+    shape[dim], strides[dim] = ceil_div(stop - start, step), strides[dim] * step
     return Spec(tuple(shape), a.dtype, a.device, tuple(strides), a.offset + start * a.strides[dim])
 
 

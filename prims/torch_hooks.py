@@ -1,5 +1,7 @@
 """The private parts of torch that this package needs."""
 
+import functools
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +18,13 @@ def fake_tensors() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
-        FakeTensorMode(allow_fallback_kernels=False),
+        FakeTensorMode(allow_fallback_kernels=False) as mode,
     ):
+        mode.cache_enabled = False  # its keys take only torch's own symbolic sizes
         yield
+
+
+@functools.cache
+def enable_symbolic_numbers() -> None:
+    """`SymInt` gets its arithmetic only when this module is imported."""
+    importlib.import_module("torch.fx.experimental.sym_node")

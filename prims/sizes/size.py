@@ -55,7 +55,7 @@ class Symbolic:
 
     def specialize(self) -> Any:
         """The present value, for which alone the result then holds."""
-        self.compare("==", self, self.value)
+        self.symbols.fix(self)
         return self.value
 
     def __eq__(self, other: object) -> bool:

@@ -40,6 +40,10 @@ class Symbols:
         if condition not in self.guards:
             self.guards[condition] = self.place()
 
+    def fix(self, n: Symbolic) -> None:
+        """Guards on the present value of each symbol in `n`."""
+        substituted(n, lambda atom: atom.value if self.is_zero(self.intern(atom) - atom.value) else None)
+
     def is_positive(self, n: Any) -> bool:
         n = self.simplified(n)
         low, high = bounds(n)

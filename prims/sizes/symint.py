@@ -1,0 +1,155 @@
+"""Passes symbolic sizes through torch, as `torch.SymInt`s and `torch.SymFloat`s over a node of our own."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from prims.sizes.queries import hint, larger, smaller
+from prims.sizes.size import Real, Size, Symbolic, real
+from prims.torch_hooks import enable_symbolic_numbers
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def to_torch(n: Any) -> Any:
+    if not isinstance(n, Symbolic):
+        return n
+    enable_symbolic_numbers()
+    return (torch.SymInt if type(n) is Size else torch.SymFloat)(_Number(n))
+
+
+def from_torch(n: Any) -> Any:
+    """A symbolic number of torch's own, as `make_fx` makes them, is left as it is."""
+    if not isinstance(n, SYMBOLIC_TYPES) or not isinstance(n.node, _Node):
+        return n
+    return n.node.bool_() if type(n.node) is _Condition else n.node.value
+
+
+class _Node:
+    """What torch asks of every node. It passes a file and a line with each question that may guard."""
+
+    shape_env = None
+
+    def is_int(self) -> bool:
+        return False
+
+    is_float = is_bool = is_nested_int = is_int
+
+    def has_hint(self) -> bool:
+        return True
+
+    def clone(self) -> "_Node":
+        return self
+
+    def wrap_int(self, value: float) -> "_Number":
+        return _Number(value)
+
+    wrap_float = wrap_int
+
+    def wrap_bool(self, value: bool) -> "_Condition":
+        return _Condition(lambda: value)
+
+
+class _Condition(_Node):
+    """It is decided, and so guarded, only when asked for. Python asks at once, and gets a plain bool."""
+
+    def __init__(self, decide: Callable[[], bool]) -> None:
+        self.decide = decide
+
+    def is_bool(self) -> bool:
+        return True
+
+    is_constant = is_bool
+
+    def bool_(self, *place: Any) -> bool:
+        return bool(self.decide())
+
+    guard_bool = guard_size_oblivious = guard_or_false = guard_or_true = expect_true = bool_
+    statically_known_true = bool_  # what follows then takes the path that it would with plain sizes
+
+    def sym_and(self, other: "_Condition") -> "_Condition":
+        return _Condition(lambda: self.decide() and other.decide())
+
+    def sym_or(self, other: "_Condition") -> "_Condition":
+        return _Condition(lambda: self.decide() or other.decide())
+
+    def sym_not(self) -> "_Condition":
+        return _Condition(lambda: not self.decide())
+
+    def sym_ite(self, then: _Node, otherwise: _Node) -> _Node:
+        return then if self.decide() else otherwise
+
+    def _graph_repr(self) -> str:
+        return repr(self.bool_())
+
+    str = _graph_repr
+
+
+def _arithmetic(function: Callable[..., Any]) -> Callable[..., "_Number"]:
+    return lambda *nodes: _Number(function(*[node.value for node in nodes]))
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Callable[..., _Condition]:
+    return lambda a, b: _Condition(lambda: function(a.value, b.value))
+
+
+def _plain(n: Any) -> Any:
+    return n.specialize() if isinstance(n, Symbolic) else n
+
+
+def _specialized(function: Callable[..., Any]) -> Callable[..., "_Number"]:
+    return _arithmetic(lambda *values: function(*map(_plain, values)))
+
+
+def _extreme(of_sizes: Callable[..., Any], of_floats: Callable[..., Any]) -> Callable[..., "_Number"]:
+    return _arithmetic(lambda a, b: (of_floats if isinstance(a, (float, Real)) else of_sizes)(a, b))
+
+
+class _Number(_Node):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @property
+    def hint(self) -> Any:
+        return hint(self.value)
+
+    def is_int(self) -> bool:
+        return isinstance(self.value, (int, Size))
+
+    def is_float(self) -> bool:
+        return not self.is_int()
+
+    def is_constant(self) -> bool:
+        return type(self.value) is int
+
+    def maybe_as_int(self) -> int | None:
+        return self.value if type(self.value) is int else None
+
+    def int_(self, *place: Any) -> Any:
+        return _plain(self.value)
+
+    guard_int = guard_float = int_
+
+    def bool_(self) -> bool:
+        return bool(self.value)
+
+    def _graph_repr(self) -> str:
+        """Code may compute with the text, so it is that of the value."""
+        return repr(self.int_())
+
+    def str(self) -> str:
+        return repr(self.hint)
+
+    add, sub, mul, neg = map(_arithmetic, (operator.add, operator.sub, operator.mul, operator.neg))
+    mod, abs, pos = _arithmetic(operator.mod), _arithmetic(operator.abs), _Node.clone
+    floordiv = int_floordiv = _arithmetic(operator.floordiv)
+    truediv = int_truediv = float_truediv = _arithmetic(operator.truediv)
+    pow = pow_by_natural = float_pow = _arithmetic(operator.pow)
+    sym_min, sym_max = _extreme(smaller, min), _extreme(larger, max)
+    sym_float, sym_sqrt = _arithmetic(lambda n: real("float({})", n)), _arithmetic(lambda n: real("sqrt({})", n))
+    eq, ne, lt, le, gt, ge = map(_comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge))
+    ceil, floor, trunc, sym_int = map(_specialized, (math.ceil, math.floor, math.trunc, int))
+    lshift, rshift = _specialized(operator.lshift), _specialized(operator.rshift)
