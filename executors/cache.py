@@ -1,6 +1,5 @@
 """A cache that never outgrows its limit. A hit is a plain dict lookup, as it is made for every call."""
 
-import threading
 from typing import Any
 
 
@@ -9,12 +8,12 @@ class BoundedCache(dict):
 
     def __init__(self, limit: int) -> None:
         super().__init__()
-        self.limit, self._lock = limit, threading.Lock()
+        self.limit = limit
 
     def store(self, key: Any, value: Any) -> Any:
-        with self._lock:
-            if len(self) >= self.limit:
-                for old in list(self)[: self.limit // 4 + 1]:
-                    del self[old]
-            self[key] = value
+        """It takes no lock, which a fork could leave held. Threads that race only drop more entries."""
+        if len(self) >= self.limit:
+            for old in list(self)[: self.limit // 4 + 1]:
+                self.pop(old, None)
+        self[key] = value
         return value

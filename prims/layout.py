@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 
+from prims.sizes import equal, hint
+
 Shape = tuple[int, ...]
 
 
@@ -25,9 +27,17 @@ def channels_last_strides(shape: Shape) -> Shape:
     return dense_strides(shape, (0, *range(2, len(shape)), 1))
 
 
+def any_negative(sizes: Sequence[int]) -> bool:
+    """Unlike `min`, it compares no two symbolic sizes with each other."""
+    return any(n < 0 for n in sizes)
+
+
 def same_strides(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether both put every element in the same place."""
-    return first == second or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, first, second))
+    if first is second or 0 in shape:
+        return True
+    kept = [dim for dim, n in enumerate(shape) if n != 1]
+    return equal(tuple([first[dim] for dim in kept]), tuple([second[dim] for dim in kept]))
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
@@ -43,11 +53,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def is_nested(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether each dim steps over all the finer ones, so that division recovers an index from an address."""
     reach = 1
-    for stride, n in sorted(zip(strides, shape)):
-        if n > 1:
-            if stride < reach:
-                return 0 in shape
-            reach += (n - 1) * stride
+    for stride, n in sorted([pair for pair in zip(strides, shape) if pair[1] > 1], key=lambda pair: hint(pair[0])):
+        if stride < reach:
+            return 0 in shape
+        reach += (n - 1) * stride
     return True
 
 

@@ -5,15 +5,15 @@ its arguments and its keywords as pairs, and returns a flat tuple of all its res
 """
 
 from contextlib import suppress
-from prims.shape_rules import ATTENTION, results_by_hand
-from prims.sizes import Symbolic, is_symbolic
-from prims.sizes.symint import SYMBOLIC_TYPES, from_torch, to_torch
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from prims.prim import Kind, Prim, Spec, substitute
+from prims.shape_rules import ATTENTION, results_by_hand
+from prims.sizes import Symbolic, is_symbolic
+from prims.sizes.symint import SYMBOLIC_TYPES, from_torch, to_torch
 from prims.torch_hooks import fake_tensors
 
 

@@ -1,14 +1,14 @@
 """Prims that move elements without changing them: views first, then those that copy."""
 
-from prims.sizes import ceil_div
 from math import prod
 from typing import Any
 
 import torch
 
 from prims.elementwise import number
-from prims.layout import Shape, is_nested, span, view_strides
+from prims.layout import Shape, any_negative, is_nested, span, view_strides
 from prims.prim import Kind, Spec, declare
+from prims.sizes import ceil_div
 
 
 def _broadcast_in_dim(a: torch.Tensor, shape: Shape, dims: Shape) -> torch.Tensor:
@@ -51,7 +51,7 @@ def view(a: Spec, shape: Shape, units: Shape = ()) -> Spec:
 
     Dims of size 1 take their strides from `units`, if given. Those move no element, but eager orders results by them.
     """
-    if prod(shape) != prod(a.shape) or min(shape, default=0) < 0:
+    if prod(shape) != prod(a.shape) or any_negative(shape):
         raise RuntimeError(f"shape {list(shape)} is invalid for input of size {prod(a.shape)}")
     strides = view_strides(a.shape, a.strides, tuple(shape))
     if strides is None:
@@ -74,7 +74,7 @@ def slice_in_dim(a: Spec, dim: int, start: int, stop: int, step: int) -> Spec:
 @declare(Kind.VIEW, lambda a, shape, strides, shift: a.as_strided(shape, strides, a.storage_offset() + shift))
 def as_strided(a: Spec, shape: Shape, strides: Shape, shift: int) -> Spec:
     """Any view of the storage of `a`, starting `shift` elements after `a` does."""
-    if len(shape) != len(strides) or min((*shape, *strides, a.offset + shift)) < 0:
+    if len(shape) != len(strides) or any_negative((*shape, *strides, a.offset + shift)):
         raise RuntimeError(f"as_strided got shape {shape}, strides {strides} and storage offset {a.offset + shift}")
     return Spec(tuple(shape), a.dtype, a.device, tuple(strides), a.offset + shift)
 
@@ -113,7 +113,7 @@ def _pad(a: torch.Tensor, widths: tuple, value: Any) -> torch.Tensor:
 @declare(Kind.MOVEMENT, _pad)
 def pad(a: Spec, widths: tuple[tuple[int, int], ...], value: Any) -> Spec:
     """`a` with a number all round it: for each dim, so many elements before and after."""
-    if len(widths) != len(a.shape) or any(min(pair) < 0 for pair in widths):
+    if len(widths) != len(a.shape) or any(map(any_negative, widths)):
         raise RuntimeError(f"prims.pad needs a pair of widths of at least 0 for each of {a.shape}, but got {widths}")
     return Spec.contiguous(tuple([low + n + high for n, (low, high) in zip(a.shape, widths)]), a.dtype, a.device)
 

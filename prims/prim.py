@@ -49,6 +49,9 @@ class Interpreter(Protocol):
 # While a ref runs, this decides what calling a prim means: computing it now, or adding it to a graph.
 interpreter: ContextVar[Interpreter | None] = ContextVar("interpreter", default=None)
 
+# If set, this gives the function that computes a prim on tensors, in the place of the prim's own `aten`.
+implementations: ContextVar[Callable[["Prim"], Callable[..., Any]] | None] = ContextVar("implementations", default=None)
+
 
 def substitute(args: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """`args` with each instance of `kind` replaced, through nested tuples and lists, which all become tuples."""
@@ -87,11 +90,13 @@ class Prim:
         if self.kind in (Kind.LIBRARY, Kind.GRAPH):
             return self.aten(*args)
         spec = self.meta(*substitute(args, torch.Tensor, Spec.of))
+        choose = implementations.get()
+        compute = self.aten if choose is None else choose(self)
         if self.kind is Kind.VIEW:
-            return self.aten(*args)
+            return compute(*args)
         if spec.device.type == "meta":
             return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
-        return in_layout(self.aten(*args), spec.strides)
+        return in_layout(compute(*args), spec.strides)
 
 
 def in_layout(tensor: torch.Tensor, strides: Shape) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from prims import philox
 from prims.elementwise import number
-from prims.layout import Shape
+from prims.layout import Shape, any_negative
 from prims.prim import Kind, Spec, declare
 
 CPU = torch.device("cpu")
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 @declare(Kind.SOURCE, lambda shape, value, dtype, device: number(value, dtype, device).expand(shape).contiguous())
 def full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> Spec:
     """One number everywhere."""
-    if min(shape, default=0) < 0:
+    if any_negative(shape):
         raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
     return Spec.contiguous(tuple(shape), dtype, device)
 

@@ -8,6 +8,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from prims.sizes.symint import to_torch
+
 __all__ = [
     "OpOverload",
     "OpOverloadPacket",
@@ -63,8 +65,9 @@ without_dispatch = torch._C._DisableTorchDispatch
 
 def hollow_tensor(cls: Any, spec: Any) -> Any:
     """An instance of a tensor subclass that has this metadata and no memory."""
+    shape, strides = [to_torch(n) for n in spec.shape], [to_torch(n) for n in spec.strides]
     return torch.Tensor._make_wrapper_subclass(
-        cls, spec.shape, spec.strides, spec.offset, dtype=spec.dtype, device=spec.device
+        cls, shape, strides, to_torch(spec.offset), dtype=spec.dtype, device=spec.device
     )
 
 

@@ -3,6 +3,7 @@
 from prims.sizes.queries import ceil_div as ceil_div
 from prims.sizes.queries import common_factor as common_factor
 from prims.sizes.queries import divides as divides
+from prims.sizes.queries import equal as equal
 from prims.sizes.queries import hint as hint
 from prims.sizes.queries import identical as identical
 from prims.sizes.queries import is_symbolic as is_symbolic
@@ -13,4 +14,5 @@ from prims.sizes.queries import surely_lt as surely_lt
 from prims.sizes.size import Real as Real
 from prims.sizes.size import Size as Size
 from prims.sizes.size import Symbolic as Symbolic
+from prims.sizes.size import guarded as guarded
 from prims.sizes.symbols import Symbols as Symbols

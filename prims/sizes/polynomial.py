@@ -9,10 +9,10 @@ from operator import attrgetter
 from typing import Any
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Atom:
     """A symbol, or a `function` of `operands` that is no polynomial. `name` is Python for it, and `value` its present
-    value. It always lies between `low` and `high`."""
+    value. Under the guards so far, it lies between `low` and `high`."""
 
     name: str
     value: int

@@ -28,6 +28,15 @@ def identical(a: Any, b: Any) -> bool:
     return a == b
 
 
+def equal(a: tuple, b: tuple) -> bool:
+    """`a == b` for tuples of sizes. Where their lengths or any two items surely differ, it needs no guard."""
+    if len(a) != len(b):
+        return False
+    if Size in map(type, a + b) and any(surely_lt(x, y) or surely_lt(y, x) for x, y in zip(a, b)):
+        return False
+    return a == b
+
+
 def surely_le(a: Any, b: Any) -> bool:
     """Whether `a <= b` for all values of the symbols, as far as their form shows."""
     gap = b - a

@@ -24,7 +24,7 @@ NAMESPACE = {"pow": math.pow, "sqrt": math.sqrt, "inf": inf, "nan": math.nan}  #
 
 def _real_operator(form: str, reflected: bool = False) -> Callable[["Symbolic", Any], Any]:
     def method(self: "Symbolic", other: Any) -> Any:
-        if not isinstance(other, (int, float, Symbolic)):
+        if not isinstance(other, (int, float)):
             return NotImplemented
         return real(form, other, self) if reflected else real(form, self, other)
 
@@ -46,7 +46,7 @@ class Symbolic:
 
     def compare(self, relation: str, a: Any, b: Any) -> bool:
         """Whether `a relation b` holds, where one of them is `self`."""
-        if not all(isinstance(x, (int, float, Symbolic)) for x in (a, b)):
+        if not all(isinstance(x, (int, float)) for x in (a, b)):
             return NotImplemented
         holds = _COMPARISONS[relation](*(x.value if isinstance(x, Symbolic) else x for x in (a, b)))
         if repr(a) != repr(b):
@@ -102,6 +102,10 @@ class Real(Symbolic):
     form: str
     operands: tuple
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
     __add__, __radd__ = _real_operator("({} + {})"), _real_operator("({} + {})", True)
     __sub__, __rsub__ = _real_operator("({} - {})"), _real_operator("({} - {})", True)
     __mul__, __rmul__ = _real_operator("({} * {})"), _real_operator("({} * {})", True)
@@ -127,10 +131,6 @@ def terms_of(n: Any) -> Polynomial:
     return n.terms if type(n) is Size else {(): int(n)} if n else {}
 
 
-def _is_whole(n: Any) -> bool:
-    return type(n) is Size or isinstance(n, int)
-
-
 class Size(Symbolic):
     """A polynomial in the symbols that is not constant. A constant one is a plain `int`."""
 
@@ -145,26 +145,36 @@ class Size(Symbolic):
         return Size(self.symbols, terms) if any(terms) else terms.get((), 0)
 
     def compare(self, relation: str, a: Any, b: Any) -> bool:
-        if _is_whole(a) and _is_whole(b):
+        if isinstance(a, int) and isinstance(b, int):
             if relation == "==":
                 return self.symbols.is_zero(a - b)
             return self.symbols.is_positive(b - a if relation == "<" else b - a + 1)
         return super().compare(relation, a, b)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(n, int)` sends it down the branch that its value would take."""
+        return int
+
     def __index__(self) -> int:
         return self.specialize()
 
+    def __trunc__(self) -> "Size":
+        return self
+
+    __ceil__ = __floor__ = __trunc__
+
     def __add__(self, other: Any) -> Any:
-        if _is_whole(other):
+        if isinstance(other, int):
             return self.like(polynomial.add(self.terms, terms_of(other)))
-        return real("({} + {})", self, other) if isinstance(other, (float, Real)) else NotImplemented
+        return real("({} + {})", self, other) if isinstance(other, float) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
         if type(other) is int and other == 1:
             return self
-        if _is_whole(other):
+        if isinstance(other, int):
             return self.like(polynomial.multiply(self.terms, terms_of(other)))
-        return real("({} * {})", self, other) if isinstance(other, (float, Real)) else NotImplemented
+        return real("({} * {})", self, other) if isinstance(other, float) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -172,35 +182,43 @@ class Size(Symbolic):
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        if _is_whole(other):
+        if isinstance(other, int):
             return self.like(polynomial.add(self.terms, terms_of(other), -1))
-        return real("({} - {})", self, other) if isinstance(other, (float, Real)) else NotImplemented
+        return real("({} - {})", self, other) if isinstance(other, float) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
 
     def __floordiv__(self, other: Any) -> Any:
-        return floor_divide(self, other) if _is_whole(other) else NotImplemented
+        return floor_divide(self, other) if isinstance(other, int) else NotImplemented
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return floor_divide(other, self) if _is_whole(other) else NotImplemented
+        return floor_divide(other, self) if isinstance(other, int) else NotImplemented
 
     def __mod__(self, other: Any) -> Any:
-        return self - self // other * other if _is_whole(other) else NotImplemented
+        return self - self // other * other if isinstance(other, int) else NotImplemented
 
     def __rmod__(self, other: Any) -> Any:
-        return other - other // self * self if _is_whole(other) else NotImplemented
+        return other - other // self * self if isinstance(other, int) else NotImplemented
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __pow__(self, exponent: Any) -> Any:
-        if _is_whole(exponent) and exponent >= 0:
+        if isinstance(exponent, int) and exponent >= 0:
             return math.prod([self] * int(exponent))
         return real("pow({}, {})", self, exponent)
 
     def __rpow__(self, base: Any) -> Any:
-        return base ** int(self) if isinstance(base, int) else real("pow({}, {})", base, self)
+        return base ** self.specialize() if isinstance(base, int) else real("pow({}, {})", base, self)
+
+
+def guarded(n: Any) -> int:
+    """The present value of a size. Unlike `int()`, it lets the symbols change in ways that keep that value."""
+    if type(n) is not Size:
+        return n
+    n.symbols.is_zero(n - n.value)
+    return n.value
 
 
 def bounds(n: Any) -> tuple[float, float]:
@@ -239,7 +257,7 @@ def floor_divide(a: Any, b: Any) -> Any:
 
 def _quotient_atom(a: Any, b: Any) -> Size:
     (least, most), (smallest, largest) = bounds(a), bounds(b)
-    low = -inf if least < 0 else 0 if largest == inf else least // largest
+    low = least // (largest if least >= 0 else max(smallest, 1)) if least > -inf else -inf
     high = inf if most == inf else max(most, 0) // max(smallest, 1)
     values = [n.value if type(n) is Size else n for n in (a, b)]
     atom = Atom(f"(({a!r})//({b!r}))", values[0] // values[1], low, high, floor_divide, (a, b))

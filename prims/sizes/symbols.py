@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from math import inf, prod
+from math import prod
 from typing import Any
 
 from prims.sizes import polynomial
@@ -10,6 +10,7 @@ from prims.sizes.polynomial import Atom
 from prims.sizes.size import NAMESPACE, Real, Size, Symbolic, bounds, real
 
 LEAST = 2  # sizes 0 and 1 broadcast, and have strides of their own, so no symbol stands for them
+MOST = 2**48
 
 
 class Symbols:
@@ -30,7 +31,7 @@ class Symbols:
         return tuple(size.value for size in self.sizes)
 
     def new(self, value: int) -> Size:
-        self.sizes.append(self.intern(Atom(f"s{len(self.sizes)}", value, LEAST, inf)))
+        self.sizes.append(self.intern(Atom(f"s{len(self.sizes)}", value, LEAST, MOST)))
         return self.sizes[-1]
 
     def intern(self, atom: Atom) -> Size:
@@ -50,6 +51,7 @@ class Symbols:
         if low > 0 or high <= 0:
             return low > 0
         self.require(f"{n} > 0" if n.value > 0 else f"{n} <= 0")
+        self._narrow(n if n.value > 0 else 1 - n)
         return n.value > 0
 
     def is_zero(self, n: Any) -> bool:
@@ -59,10 +61,23 @@ class Symbols:
             return low == high == 0
         if n.value:
             self.require(f"{n} != 0")
+            if low == 0 or high == 0:
+                self._narrow(n if low == 0 else -n)
             return False
         self.require(f"{n} == 0")
         self._solve(n)
         return True
+
+    def _narrow(self, positive: Size) -> None:
+        """Learns a bound from `positive > 0`, if that is a multiple of one atom plus a constant."""
+        (monomial, factor), *others = [term for term in positive.terms.items() if term[0]]
+        if len(monomial) == 1 and not others:
+            atom, room = monomial[0], positive.terms.get((), 0) - 1
+            if factor > 0:
+                atom.low = max(atom.low, -(room // factor))
+            else:
+                atom.high = min(atom.high, room // -factor)
+            self.bounds.clear()
 
     def _solve(self, zero: Size) -> None:
         """Eliminates a symbol by the equation `zero == 0`, if it is linear in one. The newest goes first."""

@@ -25,7 +25,7 @@ def from_torch(n: Any) -> Any:
     """A symbolic number of torch's own, as `make_fx` makes them, is left as it is."""
     if not isinstance(n, SYMBOLIC_TYPES) or not isinstance(n.node, _Node):
         return n
-    return n.node.bool_() if type(n.node) is _Condition else n.node.value
+    return n.node.value if isinstance(n.node, _Number) else bool(n)
 
 
 class _Node:
@@ -143,13 +143,16 @@ class _Number(_Node):
     def str(self) -> str:
         return repr(self.hint)
 
-    add, sub, mul, neg = map(_arithmetic, (operator.add, operator.sub, operator.mul, operator.neg))
+    add, sub = _arithmetic(operator.add), _arithmetic(operator.sub)
+    mul, neg = _arithmetic(operator.mul), _arithmetic(operator.neg)
     mod, abs, pos = _arithmetic(operator.mod), _arithmetic(operator.abs), _Node.clone
     floordiv = int_floordiv = _arithmetic(operator.floordiv)
     truediv = int_truediv = float_truediv = _arithmetic(operator.truediv)
     pow = pow_by_natural = float_pow = _arithmetic(operator.pow)
     sym_min, sym_max = _extreme(smaller, min), _extreme(larger, max)
     sym_float, sym_sqrt = _arithmetic(lambda n: real("float({})", n)), _arithmetic(lambda n: real("sqrt({})", n))
-    eq, ne, lt, le, gt, ge = map(_comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge))
-    ceil, floor, trunc, sym_int = map(_specialized, (math.ceil, math.floor, math.trunc, int))
+    eq, lt, le = _comparison(operator.eq), _comparison(operator.lt), _comparison(operator.le)
+    ne, gt, ge = _comparison(operator.ne), _comparison(operator.gt), _comparison(operator.ge)
+    ceil, floor = _specialized(math.ceil), _specialized(math.floor)
+    trunc = sym_int = _specialized(math.trunc)
     lshift, rshift = _specialized(operator.lshift), _specialized(operator.rshift)

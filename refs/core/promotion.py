@@ -11,6 +11,7 @@ import torch
 
 import prims
 from prims.elementwise import category
+from prims.sizes import identical, is_symbolic
 from refs.core.shapes import broadcast, broadcast_shape, result_strides
 from refs.core.value import Operand, Value
 
@@ -121,7 +122,7 @@ def _apply(formula: Callable[..., Value], operands: list[Any], promotion: Promot
     if device.type == "cpu":  # there eager casts its operands first, which makes them dense
         tensors = [a if a.dtype is dtype or 0 not in a.strides else to_dtype(a, dtype) for a in tensors]
     strides = result_strides(shape, tensors)
-    if result.shape != shape or result.strides != strides or any(result is a for a in prepared):
+    if not identical((result.shape, result.strides), (shape, strides)) or any(result is a for a in prepared):
         result = prims.clone(broadcast(result, shape), strides)
     result.weak = weak and result.dtype is torch.float64
     return result
@@ -169,6 +170,10 @@ def fitted(value: Any, dtype: torch.dtype) -> Any:
         return value
     if dtype is torch.bool:
         return bool(value)
+    if is_symbolic(value) and (dtype.is_floating_point or (category(dtype) == "i" and isinstance(value, int))):
+        limit = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+        if 0 <= value <= limit:
+            return value
     if category(dtype) == "i":
         limits = torch.iinfo(dtype)
         lowest = limits.min or (-limits.max if isinstance(value, int) else 0)

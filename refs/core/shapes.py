@@ -14,6 +14,7 @@ from prims.layout import (
     is_dense,
     same_strides,
 )
+from prims.sizes import equal
 from refs.core.value import Value
 
 
@@ -55,18 +56,18 @@ def broadcast_shape(*shapes: Sequence[int]) -> Shape:
 def broadcast(a: Value, shape: Sequence[int]) -> Value:
     """`a` itself if it has the shape, else a view with trailing dims aligned."""
     shape = tuple(shape)
-    if a.shape == shape:
+    if equal(a.shape, shape):
         return a
     return prims.broadcast_in_dim(a, shape, tuple(range(len(shape) - a.ndim, len(shape))))
 
 
 def result_strides(shape: Shape, operands: Sequence[Value]) -> Shape:
     """The strides of an elementwise result of these operands, which are not yet broadcast."""
-    if all(a.shape == shape for a in operands):
+    if all(equal(a.shape, shape) for a in operands):
         contiguous = contiguous_strides(shape)
         if all(same_strides(shape, a.strides, contiguous) for a in operands):
             return contiguous
-        if is_dense(shape, operands[0].strides) and all(a.strides == operands[0].strides for a in operands):
+        if is_dense(shape, operands[0].strides) and all(equal(a.strides, operands[0].strides) for a in operands):
             return operands[0].strides
 
     def broadcast_strides(a: Value) -> Shape:

@@ -90,6 +90,8 @@ Operand: TypeAlias = Value | Number
 class Context(ABC):
     """Computes prims, or records them. All that a ref may do besides calling prims is here."""
 
+    keeps_eager_masks = True  # whether dropout's masks may have to be eager's own
+
     @abstractmethod
     def apply(self, prim: Prim, args: tuple) -> Any: ...
 

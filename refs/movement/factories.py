@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import prims
-from prims.layout import Shape, dense_strides, is_dense, span
+from prims.layout import Shape, any_negative, dense_strides, is_dense, span
+from prims.sizes import identical
 from refs.core.mutation import to_device
 from refs.core.promotion import fitted, number_dtype, to_dtype
 from refs.core.registry import ref
@@ -33,7 +34,7 @@ def filled(shape: Sequence[int], value: Operand, dtype: torch.dtype, device: tor
 
 
 def _laid_out(a: Value, strides: Shape) -> Value:
-    return a if a.strides == strides else prims.clone(a, strides)
+    return a if identical(a.strides, strides) else prims.clone(a, strides)
 
 
 @ref("full.default", "full.out")
@@ -81,7 +82,7 @@ def empty(*size: Any, dtype: Dtype = None, device: Any = None, memory_format: Fo
 def empty_strided(size: Sequence[int], stride: Sequence[int], *, dtype: Dtype = None, device: Any = None) -> Value:
     """A tensor with these strides, whose elements are not specified."""
     shape, strides = tuple(size), tuple(stride)
-    if len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
+    if len(shape) != len(strides) or any_negative((*shape, *strides)):
         raise RuntimeError(f"empty_strided needs as many sizes as strides, none negative, but got {shape}, {strides}")
     if is_dense(shape, strides):
         return _laid_out(zeros(shape, dtype=dtype, device=device), strides)

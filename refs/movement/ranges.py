@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 import prims
+from prims.layout import any_negative
+from prims.sizes import hint
 from refs.core.promotion import opmath, to_complex, to_dtype
 from refs.core.registry import implements, ref
 from refs.core.value import Operand, Value, context
@@ -22,7 +24,7 @@ def _number(a: Operand) -> Any:
 def _progression(length: int, start: Any, step: Any, dtype: torch.dtype, device: torch.device) -> Value:
     position = prims.iota(length, device)
     if not dtype.is_floating_point or (isinstance(start, int) and isinstance(step, int)):
-        return to_dtype(affine(position, int(step), int(start)), dtype)
+        return to_dtype(affine(position, math.trunc(step), math.trunc(start)), dtype)
     wide = torch.float64 if device.type == "cpu" and dtype is torch.float32 else opmath(dtype)
     return to_dtype(prims.add(prims.mul(to_dtype(position, wide), step), start), dtype)
 
@@ -32,7 +34,7 @@ def _check_range(start: Any, end: Any, step: Any, dtype: torch.dtype) -> None:
         raise NotImplementedError(f"a range of {dtype} is not implemented")
     if not (step > 0 or step < 0):
         raise RuntimeError("step must be nonzero")
-    if not (math.isfinite(start) and math.isfinite(end)):
+    if not (math.isfinite(hint(start)) and math.isfinite(hint(end))):
         raise RuntimeError(f"unsupported range: {start} -> {end}")
     if end < start if step > 0 else end > start:
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")
@@ -133,7 +135,7 @@ def logspace(
 def eye(n: int, m: int | None = None, *, dtype: Dtype = None, device: Any = None) -> Value:
     """The matrix with ones on its diagonal and zeros elsewhere."""
     shape = (n, n if m is None else m)
-    if min(shape) < 0:
+    if any_negative(shape):
         raise RuntimeError(f"{'n' if n < 0 else 'm'} must be greater or equal to 0, got {min(shape)}")
     return to_dtype(prims.eq(*coordinates(shape, canonical_device(device))), dtype or torch.get_default_dtype())
 

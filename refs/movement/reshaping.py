@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import prims
+from prims.layout import any_negative
 from refs.core.registry import ref
 from refs.core.shapes import broadcast, broadcast_shape, canonical_dim, canonical_dims, sizes, with_format
 from refs.core.value import Value
@@ -33,7 +34,7 @@ def unflatten(input: Value, dim: int, sizes: Sequence[int]) -> Value:
     product = prod(sizes)
     if list(sizes).count(-1) == 1 and product:
         sizes = [input.shape[dim] // -product if n == -1 else n for n in sizes]
-    if prod(sizes) != input.shape[dim] or min(sizes) < 0:
+    if prod(sizes) != input.shape[dim] or any_negative(sizes):
         raise RuntimeError(f"unflatten: sizes {list(sizes)} don't multiply up to dim {dim} of {list(input.shape)}")
     return prims.view(input, (*input.shape[:dim], *sizes, *input.shape[dim + 1 :]))
 

@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 import torch
 
 import prims
+from prims.layout import any_negative
+from prims.sizes import ceil_div, guarded
 from refs.core.registry import ref
 from refs.core.shapes import canonical_dim
 from refs.core.value import Value, context
@@ -22,7 +24,7 @@ def _split_dim(name: str, a: Value, dim: int) -> int:
 def split_with_sizes(input: Value, split_sizes: Sequence[int], dim: int = 0) -> tuple[Value, ...]:
     """Pieces of the given lengths, which must add up to the size of `dim`."""
     dim = _split_dim("split", input, dim)
-    if min(split_sizes, default=0) < 0 or sum(split_sizes) != input.shape[dim]:
+    if any_negative(split_sizes) or sum(split_sizes) != input.shape[dim]:
         raise RuntimeError(
             f"split_with_sizes expects non-negative split_sizes that sum exactly to {input.shape[dim]} "
             f"(input tensor's size at dimension {dim}), but got split_sizes={list(split_sizes)}"
@@ -40,7 +42,7 @@ def split(tensor: Value, split_size_or_sections: int | Sequence[int], dim: int =
     length = tensor.shape[_split_dim("split", tensor, dim)]
     if size < 0 or (size == 0 and length):
         raise RuntimeError(f"split expects a positive split_size for a dimension of size {length}, but got {size}")
-    lengths = [min(size, length - start) for start in range(0, length, size)] if length else [0]
+    lengths = [min(size, length - k * size) for k in range(guarded(ceil_div(length, size)))] if length else [0]
     return split_with_sizes(tensor, lengths, dim)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import prims
-from prims.layout import Shape, contiguous_strides, view_strides
+from prims.layout import Shape, any_negative, contiguous_strides, view_strides
+from prims.sizes import equal
 from refs.core.registry import implements, library_call, ref
 from refs.core.shapes import canonical_dim, canonical_dims, sizes, with_format
 from refs.core.value import Value, context
@@ -29,8 +30,8 @@ def _detach_in_place(input: Value) -> Value:
 def inferred_shape(a: Value, shape: Shape) -> Shape:
     """`shape` with its -1, if any, replaced so that it holds the elements of `a`."""
     count = a.numel()
-    if min(shape, default=0) < 0:
-        if min(shape) < -1:
+    if any_negative(shape):
+        if any(n < -1 for n in shape):
             raise RuntimeError(f"invalid shape dimension {min(shape)}")
         if shape.count(-1) > 1:
             raise RuntimeError("only one dimension can be inferred")
@@ -128,16 +129,20 @@ def expand(input: Value, *size: Any, implicit: bool = False) -> Value:
     if new < 0:
         raise RuntimeError(f"expand: the number of sizes ({len(shape)}) must be at least that of dims ({input.ndim})")
     shape = (*shape[:new], *[old if n == -1 else n for n, old in zip(shape[new:], input.shape)])
-    if min(shape, default=0) < 0:
+    if any_negative(shape):
         raise RuntimeError(f"expand: the size {min(shape)} is not allowed in {list(sizes(size))}")
     return prims.broadcast_in_dim(input, shape, tuple(range(new, len(shape))))
+
+
+def _clamped(bound: int, length: int) -> int:
+    return max(bound + length, 0) if bound < 0 else min(bound, length)
 
 
 def slice_bounds(length: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
     """Python's slice bounds, clamped so that `0 <= start <= end <= length`."""
     if step <= 0:
         raise RuntimeError("slice step must be positive")
-    first, last, _ = slice(start, end).indices(length)
+    first, last = _clamped(start or 0, length), length if end is None else _clamped(end, length)
     return first, max(first, last)
 
 
@@ -188,7 +193,7 @@ def squeeze(input: Value, dim: int | Sequence[int] | None = None) -> Value:
     dims = range(input.ndim) if dim is None else canonical_dims(dim, input.ndim)
     kept = [d for d, n in enumerate(input.shape) if n != 1 or d not in dims]
     shape, strides = (tuple([values[d] for d in kept]) for values in (input.shape, input.strides))
-    return alias(input) if shape == input.shape else _restrided(input, shape, strides)
+    return alias(input) if equal(shape, input.shape) else _restrided(input, shape, strides)
 
 
 @ref("unsqueeze")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import prims
 from prims.layout import Shape
+from prims.sizes import identical, larger
 from refs.core.promotion import demote, widen
 from refs.core.registry import implements
 from refs.core.shapes import canonical_dim, suggested_format, with_format
@@ -37,7 +38,7 @@ class Window(NamedTuple):
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the end."""
-        return max((self.number - 1) * self.stride + self.extent - self.padding - self.length, 0)
+        return larger((self.number - 1) * self.stride + self.extent - self.padding - self.length, 0)
 
     @property
     def overlap(self) -> int:
@@ -50,7 +51,7 @@ def resized(shape: Shape, sizes: dict[int, int]) -> Shape:
 
 
 def _padded(a: Value, widths: dict[int, tuple[int, int]], fill: Number) -> Value:
-    if not any(any(pair) for pair in widths.values()):
+    if all(identical(pair, (0, 0)) for pair in widths.values()):
         return a
     padded = prims.pad(a, tuple([widths.get(dim, (0, 0)) for dim in range(a.ndim)]), fill)
     return with_format(padded, suggested_format(a))  # so that what is saved of it lies in the order that it is read in
@@ -98,7 +99,7 @@ def covering(
     Yields a function that reads a tensor at that window (`fill` where there is none, and trailing dims at the given
     indices), and the position's distance from the window's start.
     """
-    widths = {w.dim: (w.overlap - 1, max((w.length - 1 + w.padding) // w.stride + 1 - w.number, 0)) for w in windows}
+    widths = {w.dim: (w.overlap - 1, larger((w.length - 1 + w.padding) // w.stride + 1 - w.number, 0)) for w in windows}
     for choice in product(*[range(w.overlap) for w in windows]):
         indices, distances = coordinates(shape, like.device), []
         for w, later in zip(windows, choice):

@@ -12,6 +12,7 @@ import prims
 from prims.elementwise import category
 from prims.layout import Shape, contiguous_strides, view_strides
 from prims.prim import Prim
+from prims.sizes import equal
 from refs.core.mutation import store_out
 from refs.core.promotion import demote, to_dtype
 from refs.core.shapes import canonical_dims, with_strides
@@ -36,7 +37,7 @@ def extent(a: Value, dims: Shape) -> int:
 def reshaped(a: Value, shape: Sequence[int]) -> Value:
     """`a` itself, a view or a copy, whichever is the least that has the shape."""
     shape = tuple(shape)
-    if a.shape == shape:
+    if equal(a.shape, tuple(shape)):
         return a
     if view_strides(a.shape, a.strides, shape) is None:
         a = prims.clone(a, contiguous_strides(a.shape))

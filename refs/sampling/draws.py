@@ -7,9 +7,10 @@ import torch
 
 import prims
 from prims.layout import is_dense, memory_order
+from prims.sizes import ceil_div, divides, larger, smaller
 from refs.core.promotion import opmath
 from refs.core.shapes import format_strides
-from refs.core.value import NoRef, Value
+from refs.core.value import NoRef, Value, context
 
 
 def check_generator(generator: Any) -> None:
@@ -25,14 +26,22 @@ def uniform_like(like: Value, dtype: torch.dtype | None = None) -> Value:
     return _drawn(like, memory_order(format_strides(like, None)), 1, dtype or opmath(like.dtype), ())
 
 
+def _eager_run(like: Value) -> int:
+    """How many neighbours take their numbers from one call of the generator. Only eager's masks are worth a guard."""
+    count, run = like.numel(), math.gcd(16 // like.dtype.itemsize, 8)
+    while not all(n % run == 0 if context().keeps_eager_masks else divides(run, n) for n in (count, like.spec.offset)):
+        run //= 2
+    return run
+
+
 def dropout_numbers(like: Value, coarse: bool) -> Value:
     """The float32 numbers that eager's dropout draws on a GPU. With `coarse`, an executor may draw 16 bits instead."""
     count, resident = like.numel(), 2**18
     if like.device.type == "cuda" and torch.cuda.is_available():
         device = torch.cuda.get_device_properties(like.device)
         resident = device.multi_processor_count * device.max_threads_per_multi_processor
-    threads = min(max(1, -(-count // 256)), resident // 256) * 256
-    run = math.gcd(16 // like.dtype.itemsize, 8, count, like.spec.offset) if is_dense(like.shape, like.strides) else 1
+    threads = smaller(larger(1, ceil_div(count, 256)), resident // 256) * 256
+    run = _eager_run(like) if is_dense(like.shape, like.strides) else 1
     order = memory_order(like.strides) if run > 1 else list(range(like.ndim))
     return _drawn(like, order, -(-count // (4 * threads)), torch.float32, ("dropout", threads, run, coarse))
 

@@ -4,17 +4,18 @@ Each node is followed as a function of its own indices: an `Affine` one, or a `S
 is unknown, which is None.
 """
 
-import torch
-from prims.prim import Kind
-from prims.elementwise import number
-from prims.sources import CPU
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 import prims
+from prims.elementwise import number
 from prims.graph import Node, interpret
 from prims.layout import Shape
-from prims.sizes import Size, is_symbolic, identical, surely_le, surely_lt
+from prims.prim import Kind
+from prims.sizes import Size, identical, is_symbolic, surely_le, surely_lt
+from prims.sources import CPU
 
 
 class Affine(NamedTuple):
@@ -72,7 +73,9 @@ def _source_indices(node: Node) -> list[Affine] | None:
         _, dim, start, _, step = node.args
         return [_number(start).plus(index, step) if d == dim else index for d, index in enumerate(own)]
     long = [[dim for dim, n in enumerate(a.shape) if not identical(n, 1)] for a in (source, node)]
-    if node.prim is prims.view and identical(*(tuple(a.shape[d] for d in dims) for a, dims in zip((source, node), long))):
+    if node.prim is prims.view and identical(
+        *(tuple(a.shape[d] for d in dims) for a, dims in zip((source, node), long))
+    ):
         moved = dict(zip(*long))
         return [own[moved[dim]] if dim in moved else _number(0) for dim in range(len(source.shape))]
     return None
@@ -120,7 +123,13 @@ def _with_values(node: Node, values: list) -> tuple:
 
 
 def _elementwise(node: Node, args: tuple) -> Any:
-    operands = [a if isinstance(a, (Affine, Step)) else _number(a) for a in args if not isinstance(a, torch.dtype)]
+    operands: list[Any] = [
+        a if isinstance(a, (Affine, Step)) else _number(a) for a in args if not isinstance(a, torch.dtype)
+    ]
+    if node.prim is prims.where and isinstance(operands[0], Affine) and not operands[0].slopes:
+        chosen = 1 if operands[0].constant else 2
+        if isinstance(node.args[chosen], Node):
+            return operands[chosen]
     exact = node.operands[-1].dtype is torch.int64
     if exact and len(operands) == 2 and all(isinstance(form, Affine) for form in operands):
         a, b = operands

@@ -4,25 +4,32 @@ Model code that finds itself traced builds the mask which it would otherwise lea
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from prims.graph import Node
+from prims.graph import Node, ancestors
 from prims.layout import same_strides
-from prims.library import call, infer
+from prims.sizes import is_symbolic
 from refs.torch_hooks import without_dispatch
+from refs.tracing import mask_structure
 
 if TYPE_CHECKING:
     from refs.tracing.recorder import Recorder
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LARGEST = 2**28  # elements of a mask that is computed while tracing
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_attend: Any = torch.nn.functional.scaled_dot_product_attention
+_ALIGNMENT = 16  # elements, between the rows of a mask that the GPU's kernels read
 
 
 def _is_causal(recorder: "Recorder", node: Node) -> bool | None:
     """False for a mask that hides nothing, and None for one that has to stay."""
+    if any(is_symbolic(step.args) for step in ancestors([node])):
+        with without_dispatch(), torch._C.DisableTorchFunction():
+            return mask_structure.is_causal(node)
     if node.spec.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
     with without_dispatch():
@@ -35,27 +42,53 @@ def _is_causal(recorder: "Recorder", node: Node) -> bool | None:
         return bool((seen == torch.ones(seen.shape[-2:], dtype=torch.bool, device=seen.device).tril()).all()) or None
 
 
+def _without_planning(query: Any, key: Any) -> AbstractContextManager:
+    """cuDNN makes a plan for each new size, which takes longer than many steps. A user's choice of kernels stands."""
+    switches = [getattr(torch.backends.cuda, f"{name}_sdp_enabled") for name in ("flash", "mem_efficient", "math")]
+    if is_symbolic((query.value.shape, key.value.shape)) and all(enabled() for enabled in switches):
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return nullcontext()
+
+
+def _aligned(mask: Any, query: torch.Tensor) -> torch.Tensor:
+    """The mask as the GPU's kernels take it. PyTorch would pad it only for some lengths, and so guard on that."""
+    if not (mask.is_cuda and is_symbolic(mask.value.shape[-1])):
+        return mask
+    if mask.dtype is torch.bool:
+        autocasts = torch.is_autocast_enabled("cuda") and query.dtype is not torch.float64
+        dtype = torch.get_autocast_dtype("cuda") if autocasts else query.dtype
+        mask = torch.where(mask, query.new_zeros((), dtype=dtype), -math.inf)
+    length = mask.shape[-1]
+    return torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT))[..., :length]
+
+
 def attention(recorder: "Recorder", args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
-    """`scaled_dot_product_attention` on proxies. The result has the strides that it would have had with the mask."""
-    function, named = torch.nn.functional.scaled_dot_product_attention, dict(zip(_NAMES, args)) | kwargs
-    tensors: list[Any] = [named.get(name) for name in _NAMES[:4]]
-    query, key, _, mask = tensors
+    """`scaled_dot_product_attention` on proxies."""
+    named = dict(zip(_NAMES, args)) | kwargs
+    tensors: list[Any] = [named.get(name) for name in _NAMES[:3]]
     if len(args) + len(kwargs) > len(named) or not all(isinstance(t, torch.Tensor) and t.ndim == 4 for t in tensors):
-        return function(*args, **kwargs)
+        return _attend(*args, **kwargs)
+    with _without_planning(*tensors[:2]):
+        return _with_least_mask(recorder, named)
+
+
+def _with_least_mask(recorder: "Recorder", named: dict[str, Any]) -> torch.Tensor:
+    """The result has the strides that it would have had with the mask."""
+    query, key, mask = named["query"], named["key"], named.get("attn_mask")
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 4:
+        return _attend(**named)
     scores = (*query.shape[:3], key.shape[2])
     fits = all(n in (1, whole) for n, whole in zip(mask.shape, scores)) and mask.dtype in (torch.bool, query.dtype)
     if not fits or mask.requires_grad or mask.device != query.device or named.get("is_causal"):
-        return function(*args, **kwargs)
-    node = recorder.node(mask.value)
+        return _attend(**named)
+    masked = _attend(**named | {"attn_mask": _aligned(mask, query)})  # if it goes unused, no graph will have it
+    node = recorder.node(mask.value)  # type: ignore[attr-defined]
     if node not in recorder.masks:
         recorder.masks[node] = _is_causal(recorder, node)
     causal = recorder.masks[node]
     if causal is None or (causal and not (mask.shape[2:] == scores[2:] and scores[2] == scores[3])):
-        return function(*args, **kwargs)
-    unmasked: dict[str, Any] = named | {"attn_mask": None, "is_causal": causal}
-    result = function(**unmasked)
-    specs = [t.value.spec._replace(dtype=result.dtype if t.is_floating_point() else t.dtype) for t in tensors]
-    (usual,) = infer(call, _OPERATOR, tuple(specs), tuple(i for i in named.items() if i[0] not in _NAMES[:4]))
-    if same_strides(result.shape, result.stride(), usual.strides):
+        return masked
+    result = _attend(**named | {"attn_mask": None, "is_causal": causal})
+    if same_strides(result.shape, result.stride(), masked.stride()):
         return result
-    return result.new_empty_strided(usual.shape, usual.strides).copy_(result)
+    return result.new_empty_strided(masked.shape, masked.stride()).copy_(result)

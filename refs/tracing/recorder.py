@@ -17,7 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 import prims
 from prims.graph import Node, Origin, ancestors
-from prims.prim import Kind, Prim, substitute
+from prims.prim import Kind, Prim, Spec, substitute
+from prims.sizes import Symbolic
+from prims.sizes.symint import to_torch
 from refs.core.registry import lookup
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
 from refs.mode import call_function
@@ -36,6 +38,7 @@ from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
+from refs.tracing.symbolic_calls import with_own_sizes
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
@@ -86,6 +89,8 @@ class Recorder(Tracer):
     def __init__(self, like_eager: bool = False) -> None:
         super().__init__()
         self.like_eager = like_eager  # whether attention must run the very kernel that eager would choose
+        self.symbolic_specs: dict[int, Spec] = {}  # of the caller's tensors whose sizes vary, by id
+        self.has_symbols = False
         self.masks: dict[Node, bool | None] = {}  # what is known of each attention mask
         self.given: dict[int, Input] = {}  # the caller's tensors, by id
         self.proxies: list[weakref.ref[Proxy]] = []  # all that were made
@@ -134,7 +139,7 @@ class Recorder(Tracer):
                 self.refuse("a torch.func transform is used")
             if not is_plain(tensor):
                 self.refuse(f"a {type(tensor).__name__} that is not plain dense memory is used")
-            value = self.input(tensor)
+            value = self.input(tensor, self.symbolic_specs.get(id(tensor)))
             known = self.given[id(tensor)] = Input(tensor, *stand_in(tensor, value), self.inputs[-1])
             self._reals[id(known.proxy)] = tensor
             self.proxies.append(weakref.ref(known.proxy))
@@ -176,10 +181,14 @@ class Recorder(Tracer):
         steps = ancestors([node], known.__contains__)
         if any(n not in known and (n.prim.kind in (Kind.GRAPH, Kind.LIBRARY) or n.prim is prims.seed) for n in steps):
             return None
+
+        def plain(leaf: Node | Symbolic) -> Any:
+            return known[leaf] if isinstance(leaf, Node) else leaf.specialize()
+
         with without_autocast():
             for step in steps:
                 if step not in known:
-                    known[step] = step.prim.run(substitute(step.args, Node, known.__getitem__))
+                    known[step] = step.prim.run(substitute(step.args, (Node, Symbolic), plain))
         return known[node]
 
     def share_storage(self, a: Any, b: Any) -> bool:
@@ -202,6 +211,8 @@ class Recorder(Tracer):
             raise Untraceable(f"the graph has more than {LARGEST_GRAPH} prims")
         if (op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
             return self.wrap(self._literal(args[0]))
+        if self.has_symbols:
+            args, kwargs = with_own_sizes(op, args, kwargs)
         operands: list[Proxy] = []
 
         def unwrap(tensor: torch.Tensor) -> Traced:
@@ -218,7 +229,7 @@ class Recorder(Tracer):
             untracked = not torch.is_grad_enabled()
             self.hides_gradients = any(a.value in self._detached or (untracked and a.requires_grad) for a in operands)
         if op is aten._local_scalar_dense.default:
-            return self.item(values[0])
+            return to_torch(self.item(values[0]))
         if op is aten.detach.default or op is aten.alias.default:
             value = operands[0].value
             result = Traced(self.node(value), value.storage, value.spec)
@@ -232,7 +243,8 @@ class Recorder(Tracer):
             return operands[0]
         if not op._schema.is_mutable:
             inference = operands[0].is_inference() if op.is_view else None
-            return convert_leaves(self._compute(op, values, keywords), Traced, lambda v: self.wrap(v, inference))
+            result = convert_leaves(self._compute(op, values, keywords), Traced, lambda v: self.wrap(v, inference))
+            return convert_leaves(result, Symbolic, to_torch) if self.has_symbols else result
         specs = [a.value.spec for a in operands]
         result = self._compute(op, values, keywords)
         for proxy, spec in zip(operands, specs):
@@ -350,7 +362,7 @@ class _Functions(TorchFunctionMode):
             if func is torch.autograd.grad and not recorder.in_backward and has_outside_history(args[0]):
                 recorder.refuse("autograd.grad goes through the history that an argument had before the call")
         if func is Tensor.storage_offset:
-            return recorder.storage_offset(args[0].value)
+            return to_torch(recorder.storage_offset(args[0].value))
         kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
         if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:
             return attention(recorder, args, kwargs)

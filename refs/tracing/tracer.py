@@ -14,6 +14,7 @@ import prims
 from prims.graph import INPUT, PICK, Graph, Node, Origin, Update
 from prims.layout import is_nested, span
 from prims.prim import Kind, Prim, Spec, substitute
+from prims.sizes import identical
 from refs.core.value import Context, Number, Untraceable, Value
 
 
@@ -58,14 +59,14 @@ class Tracer(Context):
         self._spare_numbers = itertools.count(-1, -1)
         self._known: dict[tuple[Prim, str], Node] = {}
 
-    def input(self, tensor: torch.Tensor) -> Traced:
-        """Adds an input. Inputs that share storage see each other's writes."""
+    def input(self, tensor: torch.Tensor, spec: Spec | None = None) -> Traced:
+        """Adds an input, whose `spec` may have symbolic sizes. Inputs that share storage see each other's writes."""
         if not is_dense_memory(tensor):
             raise Untraceable("an input is a sparse, quantised, nested or lazily conjugated tensor")
         memory = tensor.untyped_storage()
         storage = self._storages.get(memory._cdata)
         number = storage.inputs[0].args[1] if storage else len(self._storages)
-        node = Node(INPUT, (Spec.of(tensor), number))
+        node = Node(INPUT, (spec or Spec.of(tensor), number))
         if storage is None:
             storage = self._storages[memory._cdata] = Storage(node, memory.nbytes())
         storage.inputs.append(node)
@@ -199,7 +200,7 @@ class Tracer(Context):
         return [whole] if whole in storage.writes and storage.content.shape == whole.shape else list(storage.writes)
 
     def _view(self, base: Node, spec: Spec, shift: int) -> Node:
-        if (base.shape, base.spec.strides, shift) == (spec.shape, spec.strides, 0):
+        if identical((base.shape, base.spec.strides, shift), (spec.shape, spec.strides, 0)):
             return base
         return self.add(prims.as_strided, (base, spec.shape, spec.strides, shift))
 
@@ -215,7 +216,7 @@ class Tracer(Context):
 
     def _overwrite(self, storage: Storage, spec: Spec, source: Node) -> None:
         content, shift = storage.content, spec.offset - storage.start
-        if (content.shape, content.spec.strides, shift) == (spec.shape, spec.strides, 0):
+        if identical((content.shape, content.spec.strides, shift), (spec.shape, spec.strides, 0)):
             storage.content = self.add(prims.clone, (source, spec.strides))
         else:
             storage.content = self.add(prims.overlay, (content, source, spec.strides, shift))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import prims
+from prims.sizes import equal
 from refs.core.mutation import assign
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
@@ -41,7 +42,7 @@ def _embedding(weight: Value, indices: Value, *gradient_settings: Any) -> Value:
 @implements("embedding_dense_backward")
 def table_gradient(grad: Value, indices: Value, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Value:
     rows, width = long_index("embedding_backward", indices, grad), grad.shape[-1]
-    shares = widen(grad if grad.shape[:-1] == rows.shape else reshape(grad, (*rows.shape, width)))
+    shares = widen(grad if equal(grad.shape[:-1], rows.shape) else reshape(grad, (*rows.shape, width)))
     if scale_grad_by_freq:
         frequency = to_dtype(prims.gather(occurrences(rows, count), (rows,)), shares.dtype)
         shares = prims.div(shares, across_rows(frequency, width))

@@ -6,6 +6,7 @@ import torch
 
 import prims
 from prims.layout import Shape
+from prims.sizes import equal
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.value import Value
@@ -119,7 +120,7 @@ def cross_entropy(
     _check_weight(input, weight)
     count, weight = input.shape[dim], None if weight is None else widen(weight)
     weighted = logs if weight is None else logs * prims.broadcast_in_dim(weight, logs.shape, (dim,))
-    if target.shape == input.shape and (input.ndim > 1 or target.dtype.is_floating_point):
+    if equal(target.shape, input.shape) and (input.ndim > 1 or target.dtype.is_floating_point):
         if not target.dtype.is_floating_point or ignore_index >= 0:
             raise RuntimeError("a target of class probabilities must be floating point, and has no ignore_index")
         smoothed = widen(target) * (1 - label_smoothing) + label_smoothing / count if label_smoothing > 0 else target

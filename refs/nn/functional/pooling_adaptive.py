@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import prims
-from prims.layout import Shape, contiguous_strides
+from prims.layout import Shape, any_negative, contiguous_strides
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import with_format
@@ -37,7 +37,7 @@ def _output_shape(a: Value, rank: int, size: Size) -> Shape:
     if isinstance(size, Sequence) and len(size) != rank:
         raise RuntimeError(f"output_size must have {rank} elements, but got {list(size)}")
     sizes = [old if n is None else n for n, old in zip(per_dim("output_size", size, rank), a.shape[-rank:])]
-    if min(sizes) < 0:
+    if any_negative(sizes):
         raise RuntimeError(f"elements of output_size must be greater than or equal to 0, but received {sizes}")
     return (*a.shape[:-rank], *sizes)
 
