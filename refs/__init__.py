@@ -8,6 +8,7 @@ from refs import nn as nn
 from refs import special as special
 from refs.extension import register as register
 from refs.library import *  # noqa: F403
+from refs.linalg.top_level import norm as norm
 from refs.mode import TorchRefsMode as TorchRefsMode
 from refs.movement import *  # noqa: F403
 from refs.nn.functional import relu as relu
@@ -18,4 +19,6 @@ from refs.sampling import *  # noqa: F403
 from refs.special.top_level import *  # noqa: F403
 
 # isort: split
-from refs import direct  # noqa: F401  (last, as it pairs the refs above with torch's functions)
+from refs import direct
+
+direct.pair_with_torch(__name__)

@@ -7,6 +7,7 @@ a size), or is one that the parser refuses. Both go to the torch function of the
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Number
@@ -15,7 +16,6 @@ from typing import Any
 
 import torch
 
-import refs
 from refs.core.eager import EAGER
 from refs.core.registry import DIRECT, Ref
 from refs.core.value import NoRef, convert_leaves
@@ -52,8 +52,11 @@ def _pair(namespace: ModuleType, *sources: Any) -> None:
             DIRECT.setdefault(ref, functools.partial(_call, twins[0]))
 
 
-_pair(refs.nn.functional, torch.nn.functional)
-_pair(refs, torch, torch.Tensor)
-_pair(refs.special, torch.special)
-_pair(refs.linalg, torch.linalg)
-_pair(refs.fft, torch.fft)
+def pair_with_torch(package: str) -> None:
+    """Runs once the package of refs has all its names."""
+    refs = sys.modules[package]
+    _pair(refs.nn.functional, torch.nn.functional)
+    _pair(refs, torch, torch.Tensor)
+    _pair(refs.special, torch.special)
+    _pair(refs.linalg, torch.linalg)
+    _pair(refs.fft, torch.fft)

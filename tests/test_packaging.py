@@ -1,12 +1,14 @@
 """The packages import one way, import nothing that they replace, and work from a wheel outside the checkout."""
 
 import ast
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,23 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = ["prims", "refs", "executors", "nvprims"]
 REPLACED = re.compile(r"triton|torch\._(refs|prims|decomp|inductor)")
+
+# The parts of each package, in an order in which none imports a later one.
+STAGES = {
+    "executors": [
+        "torch_hooks", "cache", "options", "program", "target", "events", "passes", "partition", "lowering", "fusion",
+        "scheduling", "cuda", "products", "runtime", "replay", "driver", "calls", "forwarding", "__init__",
+    ],
+    "nvprims": [
+        "torch_hooks", "shadowing", "reporting", "capture", "autograd", "calls", "backend", "function", "jit_module",
+        "primtorch", "deferred", "tools", "__main__", "__init__",
+    ],
+}  # fmt: skip
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in LAYERS
+    for path in (ROOT / package).rglob("*.py")
+}
 
 
 def imports(path):
@@ -28,6 +47,31 @@ def test_a_package_imports_only_those_below_it(package):
     above = {*LAYERS[LAYERS.index(package) + 1 :], "tests"}
     found = [(path.name, name) for path in (ROOT / package).rglob("*.py") for name in imports(path)]
     assert [(file, name) for file, name in found if name.partition(".")[0] in above or REPLACED.match(name)] == []
+
+
+@functools.cache
+def imported_modules(module):
+    """Ours that it imports anywhere, also inside a function or only for annotations."""
+    names = {name if name in MODULES else name.rpartition(".")[0] for name in imports(MODULES[module])}
+    return names & MODULES.keys() - {module}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({module: imported_modules(module) for module in MODULES}).prepare()  # or it raises, and names one
+
+
+@pytest.mark.parametrize("package", STAGES)
+def test_no_stage_imports_a_later_one(package):
+    def stage(module):
+        return STAGES[package].index([*module.split("."), "__init__"][1])
+
+    own = {module for module in MODULES if module.partition(".")[0] == package}
+    assert [(a, b) for a in own for b in imported_modules(a) & own if stage(b) > stage(a)] == []
+
+
+@pytest.mark.parametrize("package", STAGES)
+def test_a_package_has_only_a_handful_of_loose_files(package):
+    assert len([path for path in (ROOT / package).glob("*.py") if not path.name.startswith("__")]) <= 7
 
 
 def test_the_demo_runs_from_a_wheel(tmp_path):

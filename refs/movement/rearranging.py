@@ -75,6 +75,9 @@ def roll(input: Value, shifts: int | Sequence[int], dims: int | Sequence[int] = 
     for dim, n in enumerate(input.shape):
         if back := -sum(shift for shift, other in zip(shifts, named) if other == dim) % n:
             sources[dim] = prims.fmod(prims.add(prims.iota(n, input.device), back), n)
+    # Eager joins two slices for each shift. If one is empty, their formats disagree and the result is contiguous.
+    if any(shift % input.shape[dim] == 0 for shift, dim in zip(shifts, named)):
+        return with_format(remap(input, sources), torch.contiguous_format)
     return in_cpu_format(remap(input, sources), input)
 
 

@@ -63,23 +63,6 @@ def _powsum(
     return _measure(power_sum, x, ord, dim, keepdim, dtype)
 
 
-@ref("norm", out=True)
-def norm(
-    input: Value, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *,
-    dtype: torch.dtype | None = None,
-) -> Value:  # fmt: skip
-    """The vector norm of order `p`, the Frobenius norm (`"fro"`) or the nuclear norm (`"nuc"`)."""
-    if p == "nuc":
-        from refs.linalg import matrix_norm  # which stands on this module
-
-        if dim is None and input.ndim != 2:
-            raise RuntimeError(f"the nuclear norm needs a matrix or two dims, but got shape {input.shape}")
-        return matrix_norm(input, p, (-2, -1) if dim is None else dim, keepdim, dtype=dtype)
-    if isinstance(p, str) and p != "fro":
-        raise RuntimeError(f"norm: the only named orders are 'fro' and 'nuc', but got {p!r}")
-    return _measure(p_norm, input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype)
-
-
 @ref("dist")
 def dist(input: Value, other: Value, p: float = 2) -> Value:
     """The norm of order `p` of `input - other`."""
