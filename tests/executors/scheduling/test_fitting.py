@@ -62,7 +62,7 @@ def test_a_leaner_schedule_computes_the_same(shared_per_block, monkeypatch):
     choose, device = jobs.choose, replace(Properties(), multiprocessors=2)
     monkeypatch.setattr(jobs, "choose", lambda problem, properties: choose(problem, device))
     written = written_jobs(monkeypatch, replace(device, shared_per_block=shared_per_block))
-    args = arguments(24, 2048, 1)
+    args = arguments(96, 2048, 1)
     got, expected = (
         torch.autograd.grad(fn(*args), args, args[0].cos())
         for fn in (nvprims.jit(norms, executor="emulator", strict=True), norms)
