@@ -18,7 +18,7 @@ def _through_copies(node: Node) -> list[Node]:
     return chain
 
 
-def _scatters_in_place(graph: Graph, extern_calls: dict[Node, str]) -> dict[Update, Node]:
+def scatters_in_place(graph: Graph, extern_calls: dict[Node, str]) -> dict[Update, Node]:
     """The scatter behind each such update. Nothing else may need the input's old contents, or own its new ones."""
     uses = Counter(operand for node in graph.nodes for operand in node.operands)
     storages = Counter(node.args[1] for node in graph.nodes if node.prim is INPUT)
@@ -45,7 +45,7 @@ def _scatters_in_place(graph: Graph, extern_calls: dict[Node, str]) -> dict[Upda
 def scatter_in_place(sweep: Sweep) -> None:
     """Lets scatters write straight into the input that they update, as appending to a cache does."""
     result, graph = sweep.result, sweep.result.graph
-    if direct := _scatters_in_place(graph, result.extern_calls) if graph.updates else None:
+    if direct := scatters_in_place(graph, result.extern_calls) if graph.updates else None:
         result.aliases = {scatter: update.target for update, scatter in direct.items()}
         updates = [update for update in graph.updates if update not in direct]
         result.graph = replace(graph, updates=updates, effects=[*graph.effects, *result.aliases])
