@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 
-pytest_plugins = ["tests.conformance.plugin"]
+pytest_plugins = ["refs.testing.plugin"]
 
 
 def pytest_configure(config):
@@ -33,6 +37,22 @@ def device():
 @pytest.fixture(scope="session")
 def executor(device):
     return "nvprims" if device == "cuda" else "emulator"
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A folder in which the project is installed from a wheel."""
+    pytest.importorskip("setuptools", "70.1")  # which builds wheels by itself
+    root, source, site = Path(__file__).parents[1], tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for package in ("prims", "refs", "executors", "nvprims"):
+        shutil.copytree(root / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('.')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    return site
 
 
 @pytest.fixture

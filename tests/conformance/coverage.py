@@ -8,8 +8,7 @@ import argparse
 
 import torch
 
-from tests.conformance.samples import OPS, main_dtype
-from tests.conformance.suites import SUITES
+from tests.conformance.opinfo import OPS, SUITES
 
 _TITLES = {"refs": "refs.TorchRefsMode(strict=True)", "kernels": "nvprims.jit(op, strict=True)"}
 
@@ -24,7 +23,7 @@ def main():
     for suite in [options.suite] if options.suite else _TITLES:
         agree = total = 0
         for name, op in OPS.items():
-            dtype = main_dtype(op, options.device)
+            dtype = op.main_dtype(options.device)
             outcomes = SUITES[suite].outcomes(op, options.device, dtype, options.samples) if dtype else []
             failures = [outcome for outcome in outcomes if outcome]
             total += bool(outcomes)

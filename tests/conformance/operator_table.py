@@ -4,10 +4,8 @@ from pathlib import Path
 
 import prims
 from prims.prim import Kind, Prim
-from tests.conformance.expectations import Expectations, Key
-from tests.conformance.plugin import LISTS
-from tests.conformance.samples import OPS, dtypes_of, main_dtype
-from tests.conformance.suites import SUITES
+from refs.testing.expectations import Expectations, Key
+from tests.conformance.opinfo import LISTS, OPS, SUITES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 TABLE_RELEASE = "2.13"
@@ -65,7 +63,7 @@ def _cell(listed, name, dtypes):
 
 
 def _counts(lists):
-    keys = [Key(name, "cpu", main_dtype(op, "cpu"), TABLE_RELEASE) for name, op in OPS.items() if main_dtype(op, "cpu")]
+    keys = [Key(name, "cpu", op.main_dtype("cpu"), TABLE_RELEASE) for name, op in OPS.items() if op.main_dtype("cpu")]
     counts = {"total": len(keys)}
     for suite, listed in lists.items():
         counts |= {suite: sum(key not in listed.entries for key in keys), f"{suite}_samples": SUITES[suite].samples}
@@ -79,7 +77,7 @@ def render():
     by_kind = {kind: [f"`{name}`" for name, prim in declared.items() if prim.kind is kind] for kind in Kind}
     rows = []
     for name, op in sorted(OPS.items()):
-        if not (dtypes := dtypes_of(op, "cpu")):
+        if not (dtypes := op.dtypes_on("cpu")):
             continue
         has_ref, ref_limit = _cell(lists["refs"], name, dtypes)
         tried = SUITES["kernels"].dtypes_for(op, "cpu")

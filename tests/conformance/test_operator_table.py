@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.conformance.expectations import RELEASE
+from refs.testing.expectations import RELEASE
 from tests.conformance.operator_table import PAGE, TABLE_RELEASE, render
 
 

@@ -5,10 +5,12 @@ naming them after the device. docs/testing.md has the rules.
 """
 
 import codecs
+import functools
 import os
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +37,9 @@ class Failure(NamedTuple):
     call: str = ""
 
 
+Outcome = Failure | None  # of one call
+
+
 class Key(NamedTuple):
     op: str
     device: str
@@ -47,18 +52,19 @@ class Entry(NamedTuple):
     cause: str
     reason: str
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.kind} | {self.cause}: {self.reason}"
 
 
 class Expectations:
     """One suite's list. A missing file is an empty list."""
 
-    def __init__(self, path):
+    def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path)
-        self.entries = {}
-        self.lines = {}  # the line of each key
-        self.comments = defaultdict(list)  # by the op that they stand above; "" for the heading, None for the end
+        self.entries: dict[Key, Entry] = {}
+        self.lines: dict[Key, int] = {}  # the line of each key
+        # By the op that they stand above; "" for the heading, None for the end.
+        self.comments: dict[str | None, list[str]] = defaultdict(list)
         try:
             wide = self.path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             text = self.path.read_text(encoding="utf-16" if wide else "utf-8-sig")
@@ -66,7 +72,7 @@ class Expectations:
             text = ""
         except UnicodeDecodeError as error:
             raise ListError(f"{self.path}:{error.object.count(10, 0, error.start) + 1}: not UTF-8") from None
-        pending = []
+        pending: list[str] = []
         for number, spaced in enumerate(text.split("\n"), 1):
             line = " ".join(spaced.split())
             if line.startswith("#"):
@@ -76,8 +82,8 @@ class Expectations:
                 pending = []
         self.comments[None] = pending
 
-    def _read(self, line, number):
-        def require(condition, problem):
+    def _read(self, line: str, number: int) -> str:
+        def require(condition: object, problem: str) -> None:
             if not condition:
                 raise ListError(f"{self.path}:{number}: {problem}")
 
@@ -99,12 +105,12 @@ class Expectations:
                 self.entries[key], self.lines[key] = Entry(kind, cause, reason), number
         return op
 
-    def check_ops(self, known):
+    def check_ops(self, known: Collection[str]) -> None:
         for key, number in self.lines.items():
             if key.release == RELEASE and key.op not in known:
                 raise ListError(f"{self.path}:{number}: unknown op {key.op!r}")
 
-    def complaint(self, key, outcomes):
+    def complaint(self, key: Key, outcomes: list[Outcome]) -> str | None:
         """Why the test fails, if it does. An outcome is a `Failure`, or None for a call that passed."""
         entry = self.entries.get(key)
         failures = [outcome for outcome in outcomes if outcome]
@@ -118,7 +124,7 @@ class Expectations:
             )
         return None
 
-    def collect(self, key, outcomes, this_release_only=False):
+    def collect(self, key: Key, outcomes: list[Outcome], this_release_only: bool = False) -> str | None:
         """Makes the list say what happened, and returns the change as text if there was one.
 
         The other releases follow, unless the list already sets them apart.
@@ -142,7 +148,7 @@ class Expectations:
         sign = "-" if new is None else "+" if old is None else "~"
         return f"{sign} {key.op} | {key.device} | {key.dtype} | {new or old}"
 
-    def text(self):
+    def text(self) -> str:
         releases, dtypes = defaultdict(list), defaultdict(list)
         for key, entry in sorted(self.entries.items()):
             releases[key.op, key.device, key.dtype, entry].append(key.release)
@@ -159,8 +165,9 @@ class Expectations:
             lines.append(f"{op} | {where} | {' '.join(list(DTYPES)[place] for place in places)} | {entry}")
         return "".join(f"{line}\n" for line in lines + comments[None])
 
-    def save(self):
+    def save(self) -> None:
         """All or nothing."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(dir=self.path.parent, prefix=".partial-")
         try:
             with open(descriptor, "w", encoding="utf-8", newline="\n") as file:
@@ -171,5 +178,11 @@ class Expectations:
             Path(partial).unlink(missing_ok=True)
 
 
-def wrong_results(entry, failures):
+@functools.cache
+def read_once(path: Path) -> Expectations:
+    """The list as it was when this process first asked, though regenerating may have rewritten it since."""
+    return Expectations(path)
+
+
+def wrong_results(entry: Entry | None, failures: list[Failure]) -> list[Failure]:
     return [] if entry and entry.cause == "eager" else [failure for failure in failures if failure.cause == WRONG]

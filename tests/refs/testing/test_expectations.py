@@ -7,14 +7,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance.expectations import RELEASE, RELEASES, WRONG, Expectations, Failure, Key, ListError
+from refs.testing.expectations import RELEASE, RELEASES, WRONG, Expectations, Failure, Key, ListError
 
 GAP, BAD = Failure("gap", "no ref"), Failure(WRONG, "3, not 4")
 KEY = Key("add", "cpu", "f32")
+# The lists need no torch, and each of these runs would spend seconds on importing it for the packages around them.
+CONFTEST = """
+import importlib.util, sys
+
+for name in ("refs", "refs.testing"):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+pytest_plugins = ["refs.testing.plugin"]
+"""
 SUITE = """
-import os, pytest
-from tests.conformance import plugin
-from tests.conformance.expectations import Failure
+import os, pathlib, pytest
+from refs.testing import plugin
+from refs.testing.expectations import Failure
 
 GAP = Failure("gap", "no ref")
 OUTCOMES = {"add": [None, None], "fft": [GAP, GAP], "sort": [None, GAP], "zeta": [GAP]}
@@ -27,7 +35,7 @@ def test_op(judge, op, dtype):
     plugin.SAVE_EVERY = -1 if "KILL_AT" in os.environ else plugin.SAVE_EVERY
     if op == os.environ.get("KILL_AT"):
         os._exit(9)
-    judge("mini", op, "cpu", dtype, OUTCOMES[op])
+    judge(pathlib.Path(__file__).with_name("mini.txt"), op, "cpu", dtype, OUTCOMES[op])
 """
 RIGHT = """\
 # A heading.
@@ -55,13 +63,13 @@ def listed(path):
 @pytest.fixture
 def run(tmp_path):
     (tmp_path / "test_mini.py").write_text(SUITE)
+    (tmp_path / "conftest.py").write_text(CONFTEST)
 
     def run(*options, collect="0", **variables):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        search = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+        search = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
         variables |= {"PYTORCH_COLLECT_EXPECT": collect, "PYTHONPATH": search, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-p", "tests.conformance.plugin", *options]
-        command.append(f"--expectations={tmp_path}")
+        command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", *options]
         return subprocess.run(command, cwd=tmp_path, env=inherited | variables, capture_output=True, text=True)
 
     return run

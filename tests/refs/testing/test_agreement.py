@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.conformance.agreement import Run, disagreement
-from tests.conformance.samples import Call
+from refs.testing.agreement import Run, disagreement
+from refs.testing.calls import Call
 
 CALL = Call((torch.arange(1.0, 7).view(2, 3),), {})
 
