@@ -38,6 +38,7 @@ class Code:
     threads: int
     cluster: int = 1
     shared_bytes: int = 0
+    overlaps: bool = False  # whether it may start while the kernel before it runs; it then waits for that by itself
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class _Gpu:
         self.properties = _properties(handle, self._route.capability)
         self._context = _call("cuDevicePrimaryCtxRetain", handle)
         # Modules are never unloaded: a captured CUDA graph may replay a kernel long after its last use here.
-        self._loaded: dict[tuple[str, str, int, int, int], Built] = {}
+        self._loaded: dict[tuple[str, str, int, int, int, bool], Built] = {}
 
     def declare(self, tensors: Iterable[torch.Tensor]) -> None:
         """Only the emulator checks bounds."""
@@ -50,7 +50,7 @@ class _Gpu:
     def build(self, code: Code) -> Callable[[], Built]:
         capability, as_ptx = self._route
         source_key = nvrtc.cubin_key(code.text, capability, as_ptx)
-        key = (source_key, code.name, code.threads, code.cluster, code.shared_bytes)
+        key = (source_key, code.name, code.threads, code.cluster, code.shared_bytes, code.overlaps)
         if key in self._loaded:
             return lambda: self._loaded[key]
         compile_image = nvrtc.compile_ptx if as_ptx else nvrtc.compile_cubin
@@ -80,13 +80,14 @@ class _Gpu:
         if code.cluster > _PORTABLE_CLUSTER:
             _call("cuFuncSetAttribute", function, attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
         return Built(
-            self._launcher(function, code.name, code.threads, code.shared_bytes),
+            self._launcher(function, code),
             registers=_call("cuFuncGetAttribute", attribute("NUM_REGS"), function),
             local_bytes=_call("cuFuncGetAttribute", attribute("LOCAL_SIZE_BYTES"), function),
         )
 
-    def _launcher(self, function: Any, name: str, threads: int, shared: int) -> Callable[[int, bytes, int], None]:
-        launch_kernel = self._driver.cuLaunchKernel
+    def _launcher(self, function: Any, code: Code) -> Callable[[int, bytes, int], None]:
+        name, threads, shared = code.name, code.threads, code.shared_bytes
+        launch_kernel = _launch_overlapping if code.overlaps else self._driver.cuLaunchKernel
         codes = self._driver.CUresult
         wrong_context = (codes.CUDA_ERROR_INVALID_CONTEXT, codes.CUDA_ERROR_INVALID_HANDLE)
 
@@ -172,6 +173,23 @@ def _driver_version() -> tuple[int, int]:
     """The latest CUDA release that the driver knows."""
     major, rest = divmod(_call("cuDriverGetVersion"), 1000)
     return major, rest // 10
+
+
+def _launch_overlapping(function: Any, *arguments: Any) -> tuple:
+    """`cuLaunchKernel` with programmatic dependent launch, which CUDA graphs capture as well."""
+    return _driver().cuLaunchKernelEx(_overlapping_config(*arguments[:-2]), function, *arguments[-2:])
+
+
+@lru_cache(maxsize=1024)
+def _overlapping_config(*arguments: Any) -> Any:
+    driver = _driver()
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes, config.hStream = arguments[3:]
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 @lru_cache(maxsize=256)
