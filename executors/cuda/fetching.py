@@ -7,10 +7,11 @@ from executors.cuda.geometry import Geometry
 from executors.cuda.packs import find_packs, read_pack
 from executors.cuda.scope import Scope, vector_type, without
 from executors.cuda.segment import Held, Segment
-from executors.fusion.domain import extent
+from executors.fusion.stage import points_now
 from executors.lowering.index import ZERO, Axis
 from executors.lowering.terms import Op, Term, reachable
 from executors.scheduling.schedule import Hold
+from prims.sizes import hint
 
 _LEAST_ASYNC_BYTES = 4  # that `cp.async` can move
 
@@ -45,7 +46,7 @@ class Fetcher:
         """The loads that are as large as the domain, and contiguous along a segment's vectors."""
         problem, scope = self.geometry.problem, row.child(segment.coordinates)
         along = (term for term in self._loads if not term.axes.isdisjoint(segment.inner))
-        large = (term for term in along if extent(term.axes) >= problem.batch * problem.rows * problem.width)
+        large = (term for term in along if points_now(term.axes) >= hint(problem.batch * problem.rows * problem.width))
         return [term for term in large if segment.contiguous(term, scope) and _is_simple(term, segment)]
 
     def _down_the_rows(self, loads: list[Term], row: Scope) -> list[Term]:

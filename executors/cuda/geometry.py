@@ -10,6 +10,7 @@ from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Coverage, Term
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Hold, Schedule
+from prims.sizes import ceil_div, divides, identical, is_symbolic, larger, surely_le
 
 
 class Geometry:
@@ -20,12 +21,13 @@ class Geometry:
         self.totals = totals
         self.columns = [total for total in totals if total.detail.coverage is Coverage.COLUMN]
         self.rows_at_once = schedule.threads_y * schedule.unroll
-        self.loops = bool(self.columns) or schedule.row_blocks * self.rows_at_once < problem.rows  # over rows
-        self.has_parts = schedule.parts > 1 or not self.domain.rows  # whether there is a variable `part`
+        covers_rows = surely_le(ceil_div(problem.rows, self.rows_at_once), schedule.row_blocks)
+        self.loops = bool(self.columns) or not covers_rows  # over rows
+        self.has_parts = not identical(schedule.parts, 1) or not self.domain.rows  # whether there is a variable `part`
         self.is_one_row = not (self.domain.rows or self.domain.batch)
         self.row_count = writer.parameters.count("rows", problem.rows) if self.domain.rows else "1"
         self.row_ok = ""  # whether a thread's row exists; empty if it always does
-        if self.rows_at_once > 1:
+        if self.rows_at_once > 1 or (self.columns and is_symbolic(problem.rows)):  # then a whole block may have none
             self.row_ok = "row_ok" if self.domain.rows else "ty == 0"
         lead = self.domain.lead.index
         self._lead = lead.replace(next(assignments(lead.axes)))  # its first part
@@ -39,7 +41,7 @@ class Geometry:
             first = f"part * {s.items * s.threads_x} + "
         if s.hold is Hold.SHARED and not self.columns:  # no array in registers needs the whole loop written out
             unroll = min(s.items, 2 if s.items % 2 == 0 else 3)
-        start = Axis("v", max(self.problem.width // s.vector, 2)).index * s.vector + head
+        start = Axis("v", larger(self.problem.width // s.vector, 2)).index * s.vector + head
         offset = f"{first}j * {s.threads_x} + tx"
         return Segment(self.domain.inner, s.vector, s.items, offset, count, guarded, start, unroll=unroll)
 
@@ -49,7 +51,7 @@ class Geometry:
         if not self.domain.rows and not self.totals:  # every size of a flat kernel shares its source
             segment = self._main_segment(parameters.count("vectors", vectors), True)
         else:
-            fills_threads = vectors % chunk == 0 if s.hold is Hold.STREAM else vectors == chunk * s.parts
+            fills_threads = divides(chunk, vectors) if s.hold is Hold.STREAM else identical(vectors, chunk * s.parts)
             segment = self._main_segment(parameters.size(vectors), not fills_threads)
         segment.pack = s.pack
         return segment

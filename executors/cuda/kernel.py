@@ -29,6 +29,7 @@ from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Hold, Schedule
 from prims.graph import Node
 from prims.layout import span
+from prims.sizes import assume_le, hints
 
 _NARROW_LIMIT = 2**30  # elements that 32-bit indices address, with room for threads beyond the end
 
@@ -140,11 +141,16 @@ class _Kernel:
             self._compute(scope)
 
 
-def _largest_index(problem: Problem, schedule: Schedule, body: Body, terms: list[Term]) -> int:
-    """The most of the domain's points, the buffers' addresses, and the positions that an arg-reduction merges."""
+def _all_below(sizes: Collection[int], limit: int) -> bool:
+    """For symbolic sizes, a guard keeps a true answer true."""
+    return max(hints(sizes), default=0) < limit and all(assume_le(size, limit - 1) for size in sizes)
+
+
+def _index_ranges(problem: Problem, schedule: Schedule, body: Body, terms: list[Term]) -> tuple[int, ...]:
+    """The domain's points, the buffers' addresses, and the positions that an arg-reduction merges."""
     buffers = [term.detail for term in terms if term.op == Op.LOAD] + [store.buffer for store in body.stores]
     finishes = [stage.node for stage in problem.stages if isinstance(stage.node, Finish)]
-    return max(
+    return (
         problem.batch * problem.rows * schedule.pack * problem.width,
         *(buffer.spec.offset + span(buffer.shape, buffer.spec.strides) for buffer in buffers),
         *(finish.partials[0].source.numel for finish in finishes if tracks_position(finish.accumulator)),
@@ -174,9 +180,9 @@ def write_kernel(problem: Problem, schedule: Schedule, body: Body, misaligned: C
         writer.headers |= _headers(body, terms)
         return _Kernel(problem, schedule, body, terms, writer)
 
-    if _largest_index(problem, schedule, body, terms) < _NARROW_LIMIT:
+    if _all_below(_index_ranges(problem, schedule, body, terms), _NARROW_LIMIT):
         narrow = kernel("int")
         template = narrow.write()
-        if narrow.writer.reach < 2**31:
+        if _all_below(narrow.writer.reaches, 2**31):
             return template
     return kernel("long long").write()

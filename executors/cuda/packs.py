@@ -9,6 +9,7 @@ from typing import TypeVar
 from executors.cuda.expressions import REGISTER
 from executors.cuda.scope import Scope
 from executors.lowering.terms import Store, Term
+from prims.sizes import hint
 
 Transfer = TypeVar("Transfer", Term, Store)
 
@@ -23,7 +24,7 @@ def find_packs(accesses: Iterable[Transfer], size: int) -> list[list[Transfer]]:
 
     free = {place(access): access for access in accesses} if size > 1 else {}
     packs = []
-    for first in sorted(free.values(), key=lambda access: access.index.constant):
+    for first in sorted(free.values(), key=lambda access: hint(access.index.constant)):
         places = [place(first, k) for k in range(size)]
         if all(other in free for other in places):
             packs.append([free.pop(other) for other in places])

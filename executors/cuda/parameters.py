@@ -1,13 +1,10 @@
 """A kernel's parameter struct: what goes in it, and how the launcher packs it.
 
-Floats are always parameters. A size is a literal until a kernel that differs in nothing else has been seen with
-another value for it, and a parameter from then on. So fixed shapes get constants, and changing ones few compiles.
+Floats and symbolic sizes are parameters. A plain size is a literal, unless the jobs of one launch differ in it.
 """
 
 import ctypes
 import re
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,13 +15,13 @@ from executors.cuda.expressions import NARROW, REGISTER, STORAGE
 from executors.torch_hooks import outside_modes
 from prims.elementwise import number
 from prims.graph import Node
+from prims.sizes import is_symbolic
 
 _SIZE = re.compile("§([0-9]+)§")
 _FORMATS = {
     "bool": "?", "signed char": "b", "unsigned char": "B", "short": "h", "unsigned short": "H", "int": "i",
     "unsigned": "I", "long long": "q", "unsigned long long": "Q", "float": "f", "double": "d",
 }  # fmt: skip
-_REMEMBERED = 4096  # kernels whose sizes are kept track of
 
 
 class Parameter(NamedTuple):
@@ -83,7 +80,9 @@ class Parameters:
         return self._add(name, name, self.index_type, _FORMATS[self.index_type], "number", value)
 
     def size(self, value: int) -> str:
-        """A mark in the text, which `resolve` replaces."""
+        """For a plain size, a mark in the text, which `resolve` replaces."""
+        if is_symbolic(value):
+            return self._add(value, "size", self.index_type, _FORMATS[self.index_type], "number", value)
         self.sizes.append(value)
         return f"§{len(self.sizes) - 1}§"
 
@@ -107,21 +106,3 @@ class Parameters:
 
 def _alignment(parameter: Parameter) -> int:
     return {"q": 8, "d": 8, "i": 4, "f": 4, "h": 2}.get(parameter.format[0].lower(), 1)
-
-
-class SizeHistory:
-    """For each kernel text, the sizes that it has always had; None for one that has varied."""
-
-    def __init__(self) -> None:
-        self._sizes: OrderedDict[int, list[int | None]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def varying(self, text: str, all_sizes: Sequence[Sequence[int]]) -> list[bool]:
-        with self._lock:
-            known = self._sizes.pop(hash(text), None) or list(all_sizes[0])
-            for sizes in all_sizes:
-                known = [old if old == new else None for old, new in zip(known, sizes)]
-            self._sizes[hash(text)] = known
-            if len(self._sizes) > _REMEMBERED:
-                self._sizes.popitem(last=False)
-        return [size is None for size in known]

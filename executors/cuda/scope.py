@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from executors.cuda.expressions import FLOAT8, NARROW, REGISTER, SPECIAL, STORAGE, expression, rounded
+from executors.cuda.expressions import FLOAT8, NARROW, REGISTER, SPECIAL, STORAGE, cast, expression, rounded
 from executors.cuda.parameters import Parameters, as_dtype
 from executors.lowering.index import ZERO, Axis, Index, Loaded
 from executors.lowering.terms import Op, Term, reachable
 from prims.graph import Node
+from prims.sizes import Size, identical, is_symbolic, larger
 
 
 class Writer:
@@ -25,7 +26,7 @@ class Writer:
         self.lines: list[str] = []
         self.custom: dict[Any, str] = {}  # users' prims, and the namespace of each
         self.headers: set[str] = set()  # those of `source.OPTIONAL_HEADERS` that the text needs
-        self.reach = 0  # the largest magnitude of any sum in an index
+        self.reaches: dict[int, None] = {}  # the largest magnitude of each sum in an index
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
@@ -85,17 +86,20 @@ class Scope:
 
         An address is known to fit, so its large terms may wrap on the way.
         """
-        size, text = self.writer.parameters.size, ""
-        ends = [index.constant, *(f * max(atom.high, -atom.low) for atom, f in index.terms.items())]
-        reach = max(sum(end for end in ends if end > 0), -sum(end for end in ends if end < 0))
-        wraps = is_address and reach >= 2**31 > max(map(abs, (index.constant, *index.terms.values())))
-        self.writer.reach = max(self.writer.reach, 0 if wraps else reach)
+        reach, factors = _reach(index), (index.constant, *index.terms.values())
+        wraps = is_address and not is_symbolic(reach) and reach >= 2**31 > max(map(abs, factors))
+        if not wraps:
+            self.writer.reaches[reach] = None
+        text = ""
         for atom, factor in index.terms.items():
-            name = self._atom(atom)
-            name = f"(Unsigned){name}" if wraps else name
-            text += f" {'+' if factor > 0 else '-'} {name}" + (f" * {size(abs(factor))}" if abs(factor) > 1 else "")
-        if index.constant or not text:
-            text += f" {'-' if index.constant < 0 else '+'} {size(abs(index.constant))}"
+            name = f"(Unsigned){self._atom(atom)}" if wraps else self._atom(atom)
+            sign, magnitude = _signed(factor)
+            text += f" {sign} {name}" + (
+                "" if identical(magnitude, 1) else f" * {self.writer.parameters.size(magnitude)}"
+            )
+        if not (identical(index.constant, 0) and text):
+            sign, magnitude = _signed(index.constant)
+            text += f" {sign} {self.writer.parameters.size(magnitude)}"
         text = text[3:] if text[1] == "+" else f"-{text[3:]}"
         return f"(Index)({text})" if wraps else text
 
@@ -172,6 +176,10 @@ class Scope:
         return expression(term.op, args, term.args[-1].dtype, term.dtype)
 
     def _number(self, term: Term) -> str:
+        if is_symbolic(term.detail):
+            given = torch.int64 if type(term.detail) is Size else torch.float64
+            text = self.writer.parameters.number(term, term.detail, given)
+            return f"({cast('convert_element_type', text, given, term.dtype)})"
         value, parameters = as_dtype(term.detail, term.dtype), self.writer.parameters
         if isinstance(term.detail, float) or abs(value) >= 2**30 or value != int(value):
             return parameters.number(term, value, term.dtype)
@@ -182,6 +190,19 @@ class Scope:
         """What to hand to a store of this dtype, which rounds by itself."""
         rounds = term.op == "convert_element_type" and dtype in NARROW and REGISTER[term.args[0].dtype] == "float"
         return term.args[0] if rounds and term.dtype is dtype else term
+
+
+def _signed(n: int) -> tuple[str, int]:
+    """A symbolic size keeps its sign, whichever that turns out to be."""
+    return ("+", n) if is_symbolic(n) or n >= 0 else ("-", -n)
+
+
+def _reach(index: Index) -> int:
+    """The largest magnitude that its sum can have on the way."""
+    ends = [index.constant, *(factor * larger(atom.high, -atom.low) for atom, factor in index.terms.items())]
+    if is_symbolic(ends):
+        return sum(larger(end, -end) for end in ends)
+    return max(sum(end for end in ends if end > 0), -sum(end for end in ends if end < 0))
 
 
 def vector_type(term: Term, count: int) -> str:

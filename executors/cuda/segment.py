@@ -6,12 +6,12 @@ A row is one segment of whole vectors and, if it is peeled, a second of the sing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from math import gcd
 from typing import NamedTuple
 
 from executors.cuda.scope import Scope, delinearize, without
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Op, Store, Term, loaded_terms, reachable
+from prims.sizes import constant_factor
 
 _PHILOX_BITS = 128  # that one step of the generator gives
 
@@ -72,7 +72,7 @@ class Segment:
             return False
         index = scope.place(term.index)
         if term.op == Op.INSIDE and (first := without(index, self.lane)) is not None:
-            return gcd(first.alignment, term.detail) % self.vector != 0 or self.vector == 1
+            return constant_factor(first.alignment, term.detail) % self.vector != 0 or self.vector == 1
         return self.lane in index.axes
 
     def contiguous(self, transfer: Term | Store, scope: Scope) -> Run | None:

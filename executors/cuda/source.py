@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from executors.cuda.kernel import Template
-from executors.cuda.parameters import Parameter, SizeHistory
+from executors.cuda.parameters import Parameter
 from executors.scheduling.heuristics import ceil_power
 from executors.scheduling.schedule import Schedule
 from executors.target import Code
@@ -18,7 +18,6 @@ from executors.torch_hooks import outside_modes
 
 OPTIONAL_HEADERS = ("float8", "reductions", "scans", "random", "atomics", "special")
 _HEADERS = ("numbers", "float8", "vectors", *OPTIONAL_HEADERS[1:])  # in the order of their inclusion
-_HISTORY = SizeHistory()
 _FIND_JOB = """\
   unsigned job = 0;
   #pragma unroll
@@ -92,10 +91,10 @@ def _preamble(template: Template) -> list[str]:
     ]
 
 
-def complete(name: str, schedule: Schedule, jobs: Sequence[Template], remember: bool = True) -> KernelSource:
+def complete(name: str, schedule: Schedule, jobs: Sequence[Template]) -> KernelSource:
     """One kernel for templates of the same text. If there are several, each block finds which one it belongs to."""
     first = jobs[0]
-    varying = (_HISTORY if remember else SizeHistory()).varying(first.text, [job.parameters.sizes for job in jobs])
+    varying = [len(set(values)) > 1 for values in zip(*(job.parameters.sizes for job in jobs))]
     resolved = [job.parameters.resolve(job.text, varying) for job in jobs]
     body, fields = resolved[0]
     if len(jobs) == 1:

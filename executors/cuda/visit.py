@@ -16,6 +16,7 @@ from executors.fusion.domain import extent
 from executors.lowering.index import ZERO
 from executors.lowering.terms import Coverage, Op, Store, Term, loaded_terms, reachable
 from executors.passes.accumulators import tracks_position
+from prims.sizes import assume_le, divides
 
 _FINISHED_IN_VISIT = (Coverage.SUBROW, Coverage.SCAN)  # accumulators whose results the same visit stores
 
@@ -139,8 +140,8 @@ class _Vector:
         """Where a vector may straddle two runs of the last axes, what is constant along a run has just two values."""
         segment, inner, start = self.segment, self.segment.inner, self.segment.start
         tails = (inner[k:] for k in reversed(range(1, len(inner))))
-        run = next((tail for tail in tails if extent(tail) >= segment.vector), None)
-        if run is None or extent(run) % segment.vector == 0:
+        run = next((tail for tail in tails if assume_le(segment.vector, extent(tail))), None)
+        if run is None or divides(segment.vector, extent(run)):
             return {}
         wanted = self._constant_along(run, terms, ends)
         if not wanted:

@@ -7,6 +7,7 @@ from executors.cuda.scope import Scope, vector_type
 from executors.lowering.index import ZERO, Axis, Index
 from executors.lowering.terms import Term, loaded_terms
 from prims.layout import span
+from prims.sizes import divides, is_symbolic
 
 
 def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
@@ -20,13 +21,13 @@ def read_windows(load: Term, lane: Axis, scope: Scope) -> str | None:
     placed = scope.place(index)
     addresses = [placed.replace({lane: ZERO + i}) for i in range(lane.extent)]
     base = Index(addresses[0].terms)
-    if any(address.terms != base.terms for address in addresses):
+    if any(Index(address.terms) != base or is_symbolic(address.constant) for address in addresses):
         return None
     width = scope.writer.width(buffer, base, 16 // buffer.dtype.itemsize)
     starts = sorted({address.constant // width * width for address in addresses})
     size = span(buffer.shape, buffer.spec.strides)
-    inside = index.low >= 0 and index.high < size // width * width
-    whole = size % width == 0 and buffer not in scope.writer.exceeded  # whether whole windows hold all that it needs
+    inside = index.lies_below(size // width * width)
+    whole = divides(width, size) and buffer not in scope.writer.exceeded  # whether whole windows hold all that it needs
     gapless = width > 1 and len(starts) > 1 and starts[-1] - starts[0] < len(starts) * width
     elements = len({address.constant for address in addresses})
     are_few = len(starts) < elements or (gapless and len(starts) == elements)  # other loads may share gapless ones

@@ -47,7 +47,7 @@ def _pack(job: Job, source: KernelSource, scratch: dict[tuple[Node, int], torch.
 
 def time_jobs(jobs: list[Job], target: Target) -> list[float]:
     """Each job's median microseconds with a cold L2 cache."""
-    sources = [complete(job.name, job.schedule, [job.template], remember=False) for job in jobs]
+    sources = [complete(job.name, job.schedule, [job.template]) for job in jobs]
     builds = [target.build(source.code) for source in sources]
     scratch: dict[tuple[Node, int], torch.Tensor] = {}
     medians = []

@@ -23,6 +23,7 @@ from executors.scheduling.heuristics import floor_power
 from executors.scheduling.problem import Problem, make_problem
 from executors.target import Properties
 from prims.graph import INPUT, Graph, Node, Update
+from prims.sizes import hint
 
 _MAX_JOBS = 128  # in one launch
 
@@ -156,7 +157,7 @@ class _Planner:
     def may_run_early(self, group: Group) -> bool:
         """A job that makes large results from little would only hold their memory for longer."""
         problem = self.jobs[group].problem
-        made = sum(node.nbytes for node in problem.stored)
+        made = sum(hint(node.nbytes) for node in problem.stored)
         return made <= 2**24 or all(stage.role is Role.UPDATE for stage in group.stages)
 
     def launch(self, batch: list[Group], numbers: dict[Group, int]) -> PlannedLaunch:
@@ -173,7 +174,7 @@ class _Planner:
         report = Kernel(
             name=source.code.name,
             source=source.code.text,
-            schedule=jobs[0].schedule,
+            schedule=jobs[0].schedule.at_present_sizes(),
             bytes_moved=sum(job.problem.bytes_moved for job in jobs),
             operations=tuple(dict.fromkeys(origin.name for origin in origins)),
             locations=tuple(dict.fromkeys(origin.location for origin in origins if origin.location)),

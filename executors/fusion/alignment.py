@@ -6,6 +6,7 @@ from executors.fusion.domain import extent
 from executors.fusion.stage import Access, Axes, Role, Stage
 from executors.lowering.index import Axis, Index
 from prims.graph import Node
+from prims.sizes import divides, hint, identical
 
 _MAX_LINKS = 24  # pairs of accesses that are consulted; the largest come first
 _MAX_SPLITS = 16  # for one pair
@@ -14,6 +15,11 @@ _MAX_SPLITS = 16  # for one pair
 def _cuts(index: Index) -> set[int]:
     """The strides at which one of its axes begins or ends."""
     return {cut for axis, factor in index.terms.items() for cut in (factor, factor * axis.extent)}
+
+
+def _lies_between(start: int, cut: int, end: int) -> bool:
+    """Whether an axis that spans the strides from `start` to `end` can be split evenly at `cut`."""
+    return 0 < hint(start) < hint(cut) < hint(end) and divides(start, cut) and divides(cut, end)
 
 
 class _Alignment:
@@ -38,14 +44,14 @@ class _Alignment:
         """Pairs the axes that step through one buffer alike, splitting them where the two group it differently."""
         for _ in range(_MAX_SPLITS):
             a, b = first.replace(self.values), second.replace(self.values)
-            if not (a.is_affine and b.is_affine) or a == b or a.constant != b.constant:
+            if not (a.is_affine and b.is_affine) or a == b or not identical(a.constant, b.constant):
                 return
             splits = [
                 (axis, cut // factor)
                 for index, other in ((a, b), (b, a))
                 for axis, factor in index.terms.items()
-                for cut in sorted(_cuts(other))
-                if 0 < factor < cut < factor * axis.extent and cut % factor == 0 == factor * axis.extent % cut
+                for cut in sorted(_cuts(other), key=lambda cut: (hint(cut), repr(cut)))
+                if _lies_between(factor, cut, factor * axis.extent)
             ]
             if not splits:
                 break
@@ -60,7 +66,7 @@ class _Alignment:
         """Axes that no shared buffer relates can be paired in any way, if there are equally many points."""
         for unrolled in ((False, True), (False,)):
             rests = [sorted((a for a in self.own(side) if a.unrolled in unrolled), key=str) for side in (0, 1)]
-            if rests[0] and extent(rests[0]) == extent(rests[1]):
+            if rests[0] and identical(extent(rests[0]), extent(rests[1])):
                 self.match(*(Index({axis: extent(rest[i + 1 :]) for i, axis in enumerate(rest)}) for rest in rests))
 
 

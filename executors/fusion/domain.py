@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from executors.fusion.stage import Access, Role, Stage
+from executors.fusion.stage import Access, Role, Stage, points_now
 from executors.lowering.index import NO_AXES, ZERO, Axis
 from executors.lowering.terms import Coverage
 from executors.passes import thresholds
 from executors.passes.thresholds import MIN_RUN, is_poor_run
+from prims.sizes import divides, hint, identical, surely_le
 
 MAX_COLUMNS = 16384  # of a row that also keeps column sums in registers
 MANY_ROWS = 64  # that share their columns' operands, and are then enough to lie side by side in a block
@@ -53,7 +54,7 @@ class Domain:
 
     def sums_subrows(self, stage: Stage) -> bool:
         """Whether a partial stage's stretches of a row are long enough for neighbouring threads to sum."""
-        return extent(self.subrow(stage)) % MIN_RUN == 0 and not stage.reduced.issuperset(self.rows)
+        return divides(MIN_RUN, extent(self.subrow(stage))) and not stage.reduced.issuperset(self.rows)
 
     def subrow(self, stage: Stage) -> tuple[Axis, ...]:
         """The last inner axes, as far as the stage sums over them."""
@@ -75,14 +76,14 @@ def _rolled(axes: frozenset[Axis]) -> frozenset[Axis]:
 
 def unit_axis(access: Access) -> Axis | None:
     """The axis along which the access is contiguous."""
-    return next((a for a, factor in access.index.terms.items() if factor == 1 and type(a) is Axis), None)
+    return next((a for a, factor in access.index.terms.items() if identical(factor, 1) and type(a) is Axis), None)
 
 
 def _order(axes: frozenset[Axis], lead: Access, stage: Stage) -> list[Axis]:
     """The axes by falling stride in `lead`. Those that it does not step along go outside, in logical order."""
     logical = [axis for index in stage.point for axis in index.terms]
     strides = lead.index.terms
-    return sorted((axis for axis in logical if axis in axes), key=lambda axis: -abs(strides.get(axis, 2**62)))
+    return sorted((axis for axis in logical if axis in axes), key=lambda axis: -abs(hint(strides.get(axis, 2**62))))
 
 
 class _Work:
@@ -91,7 +92,7 @@ class _Work:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = stages
         self.axes = _rolled(frozenset().union(*(stage.axes for stage in stages)))
-        self.is_large = extent(self.axes) >= thresholds.LARGE
+        self.is_large = points_now(self.axes) >= thresholds.LARGE
         self.full = [stage for stage in stages if _rolled(stage.axes) == self.axes]  # those that have every axis
         self.reductions = [stage for stage in stages if stage.role is Role.REDUCE]
         self.partials = [stage for stage in stages if stage.role is Role.PARTIAL]
@@ -186,16 +187,16 @@ def _elementwise_domain(order: list[Axis], lead: Access, reads: list[Access]) ->
 def _shared_columns(order: list[Axis], lead: Access, reads: list[Access], reuse: int) -> Domain | None:
     """Rows that a thread loops over, if it can then load costly column operands once for `reuse` rows or more."""
     axes, along = frozenset(order), {read for read in reads if order[-1] in read.index.axes}
-    small = {read for read in along if read.elements * reuse <= extent(axes)}
+    small = {read for read in along if read.elements * reuse <= points_now(axes)}
     shared_bytes = sum(read.buffer.dtype.itemsize for read in small)
     own_bytes = sum(read.buffer.dtype.itemsize for read in along - small)
     pays = shared_bytes > max(4, 2 * own_bytes) or (len(small) > 1 and not own_bytes)
     rows = axes.difference(*(read.index.axes for read in small))
-    if not pays or extent(rows) < reuse:
+    if not pays or points_now(rows) < reuse:
         return None
     inner = frozenset(order[max(order.index(axis) for axis in rows) + 1 :])
-    shortest = MIN_COLUMNS if extent(rows) >= MANY_ROWS else LONG_RUN
-    return _arranged(order, lead, rows, inner) if extent(inner) >= shortest else None
+    shortest = MIN_COLUMNS if points_now(rows) >= MANY_ROWS else LONG_RUN
+    return _arranged(order, lead, rows, inner) if points_now(inner) >= shortest else None
 
 
 def _long_runs(order: list[Axis], lead: Access, reads: list[Access]) -> Domain | None:
@@ -203,7 +204,7 @@ def _long_runs(order: list[Axis], lead: Access, reads: list[Access]) -> Domain |
     for count in range(1, len(order)):
         run = frozenset(order[-count:])
         constant = {read for read in reads if run.isdisjoint(read.index.axes) and read.elements > 1}
-        if extent(run) >= LONG_RUN and len(constant) > 2:
+        if points_now(run) >= LONG_RUN and len(constant) > 2:
             return _arranged(order, lead, NO_AXES, run)
     return None
 
@@ -213,10 +214,10 @@ def _tiles(order: list[Axis], lead: Access, reads: Sequence[Access]) -> Domain |
     for read in sorted(reads, key=lambda a: -a.nbytes):
         along = unit_axis(read)
         crosses = along in order[:-1] and order[-1] in read.index.axes
-        if crosses and along is not None and read.elements * 8 >= extent(order):
+        if crosses and along is not None and read.elements * 8 >= points_now(order):
             tiles = _transposed(order, along, lead, read)
             # Where either run is very short, a flat vector reads a few windows instead.
-            if extent(tiles.inner) > 4 and (along.extent % 2 == 0 or extent(tiles.rows) >= 16):
+            if points_now(tiles.inner) > 4 and (divides(2, along.extent) or points_now(tiles.rows) >= 16):
                 return tiles
     return None
 
@@ -245,7 +246,7 @@ def _reduction_domain(work: _Work, order: list[Axis], lead: Access) -> Domain:
         if tiles:
             return tiles
         crossing = _tiles(order, lead, work.outside_reads([stage for stage in work.full if not stage.reduced]))
-        if crossing and extent(crossing.rows) >= MIN_RUN:
+        if crossing and points_now(crossing.rows) >= MIN_RUN:
             raise Refusal("one reads an operand that is transposed against the other's rows")
     domain = _arranged(order, lead, *_rows_and_inner(work, order))
     for stage in work.partials:
@@ -258,13 +259,13 @@ def _summing_tiles(work: _Work) -> Domain | None:
     """A transposed domain whose rows are summed, if the sums read in two orders. At best it follows the writes."""
     axes, reads = work.axes, work.reads
     summed = axes.intersection(*(stage.reduced for stage in work.partials))
-    leads = {unit_axis(read): read for read in reads if read.elements >= extent(axes) and unit_axis(read) in axes}
+    leads = {unit_axis(read): read for read in reads if read.elements >= points_now(axes) and unit_axis(read) in axes}
     crossing = [read for read in reads if unit_axis(read) in summed]
     found = []
     for lead in leads.values():
         if tiles := _tiles(_order(axes, lead, work.partials[0]), lead, crossing):
             rows = _trailing(tiles.rows, summed)
-            if extent(rows) >= MIN_RUN and 2 * extent(tiles.inner) >= MIN_RUN:
+            if points_now(rows) >= MIN_RUN and 2 * points_now(tiles.inner) >= MIN_RUN:
                 found.append(replace(tiles, batch=tiles.batch + tiles.rows[: -len(rows)], rows=rows))
     written = {unit_axis(write) for write in work.writes}
     return max(found, key=lambda tiles: (tiles.inner[-1] in written, tiles.inner[-1] not in summed), default=None)
@@ -278,7 +279,7 @@ def _rows_and_inner(work: _Work, order: list[Axis]) -> tuple[frozenset[Axis], fr
         return (axes - reduced).intersection(*columns), reduced
     summed = axes.intersection(*(stage.reduced for stage in work.partials))
     run = _trailing(order, summed)
-    if extent(run) % 4 and extent(run) >= LONG_RUN // 32:  # only a row that is one run is peeled
+    if not divides(4, extent(run)) and points_now(run) >= LONG_RUN // 32:  # only a row that is one run is peeled
         return axes.difference(run), frozenset(run)
     if not is_poor_run(extent(run)) or len(run) == len(summed):
         return axes - summed, summed
@@ -290,7 +291,7 @@ def _check_partial(stage: Stage, work: _Work, domain: Domain) -> None:
     coverage, width = domain.coverage(stage), extent(domain.inner)
     if domain.outer or not domain.inner:
         sums_columns = coverage is Coverage.COLUMN and stage.reduced.isdisjoint(domain.inner)
-        if domain.outer and work.reductions and sums_columns and width <= thresholds.MAX_OUTER_ROW:
+        if domain.outer and work.reductions and sums_columns and surely_le(width, thresholds.MAX_OUTER_ROW):
             return
         if work.reductions or len({other.reduced for other in work.partials}) > 1:
             raise Refusal("their sums share no axis to run along")
@@ -300,13 +301,13 @@ def _check_partial(stage: Stage, work: _Work, domain: Domain) -> None:
         if work.reductions and domain.batch and is_poor_run(width):
             raise Refusal("the rows that share column sums are short and far apart")
         whole_rows = work.reductions or Coverage.TILE in map(domain.coverage, work.partials)
-        if whole_rows and width > MAX_COLUMNS:
+        if whole_rows and not surely_le(width, MAX_COLUMNS):
             raise Refusal("the row is too long to keep its column sums in registers")
 
 
 def _check_random_numbers(work: _Work, domain: Domain) -> None:
     """Column sums rule out peeling, so a row of odd width has no vectors to fill with random numbers."""
-    odd_columns = extent(domain.inner) % 4 and Coverage.COLUMN in map(domain.coverage, work.partials)
+    odd_columns = not divides(4, extent(domain.inner)) and Coverage.COLUMN in map(domain.coverage, work.partials)
     others = (stage for stage in work.full if stage.role is not Role.PARTIAL)
     if work.is_large and odd_columns and any(read.is_random for stage in others for read in stage.reads):
         raise Refusal("column sums of this width would make it draw its random numbers one by one")

@@ -11,7 +11,7 @@ import prims
 from executors.fusion.alignment import aligned
 from executors.fusion.domain import Refusal, extent, find_domain
 from executors.fusion.materialize import MAX_OPERATIONS, MAX_READS
-from executors.fusion.stage import Axes, Role, Stage, analyse
+from executors.fusion.stage import Axes, Role, Stage, analyse, points_now
 from executors.lowering.index import Axis
 from executors.passes.split_reductions import PARTIAL, Partial
 from prims.graph import INPUT, Node, Update
@@ -162,7 +162,7 @@ class Fuser:
         for group in self.live():
             if group.closed:
                 continue
-            size = max(extent(stage.axes) for stage in group.stages)
+            size = max(points_now(stage.axes) for stage in group.stages)
             elementwise = all(stage.role is Role.VALUE for stage in group.stages)
             share = _ELEMENTWISE_SHARE if elementwise else _REDUCTION_SHARE
             for buffer, read in {read.buffer: read for stage in group.stages for read in stage.reads}.items():

@@ -12,6 +12,7 @@ import prims
 from executors.passes.legalize import Legalized
 from prims.graph import INPUT, Node
 from prims.prim import Kind, Spec
+from prims.sizes import hint, hints
 
 MAX_OPERATIONS = 400  # inlined into one value; more would make NVRTC slow
 MAX_READS = 48  # tensors that one value reads, well below what one launch can take
@@ -38,7 +39,7 @@ def _demand(nodes: list[Node], stored: set[Node]) -> dict[Node, float]:
     for node in reversed(nodes):
         own = {node: 1.0} if node in stored else shares[node]
         for operand in node.operands:
-            part = min(1.0, node.numel / max(operand.numel, 1)) if node.prim.kind is Kind.VIEW else 1.0
+            part = min(1.0, hint(node.numel) / max(hint(operand.numel), 1)) if node.prim.kind is Kind.VIEW else 1.0
             theirs = shares[operand]
             for reader, share in own.items():
                 if len(theirs) < _COUNTED_READERS or reader in theirs:
@@ -58,16 +59,16 @@ def _repeats_much(broadcast: Node, along_memory: bool) -> bool:
 
     If only that dim repeats it, and is up to four vectors of 8, once for each vector costs less than storing it.
     """
-    copies, strides = broadcast.numel // max(broadcast.root.numel, 1), broadcast.spec.strides
-    if broadcast.numel < _MANY_ELEMENTS or copies < 4 or 0 not in strides:
+    copies, strides = hint(broadcast.numel) // max(hint(broadcast.root.numel), 1), hints(broadcast.spec.strides)
+    if hint(broadcast.numel) < _MANY_ELEMENTS or copies < 4 or 0 not in strides:
         return False
-    return not (along_memory and copies in (8, 16, 32) and (broadcast.shape[-1], strides[-1]) == (copies, 0))
+    return not (along_memory and copies in (8, 16, 32) and (hint(broadcast.shape[-1]), strides[-1]) == (copies, 0))
 
 
 def _takes_windows(gather: Node) -> bool:
     """Whether it reads its source over and over, along a dim of its own."""
     source = gather.args[0]
-    return len(gather.shape) > len(source.shape) and gather.numel >= max(1.5 * source.numel, _MANY_ELEMENTS)
+    return len(gather.shape) > len(source.shape) and hint(gather.numel) >= max(1.5 * hint(source.numel), _MANY_ELEMENTS)
 
 
 def _must_store(node: Node, legalized: Legalized) -> bool:
@@ -124,7 +125,7 @@ def _cost(node: Node, position: int, costs: dict[Node, _Cost], is_unrolled: bool
         reads, inlined = reads | cost.reads, inlined | cost.inlined
         lookups, is_costly = max(lookups, cost.lookups), is_costly or cost.is_costly
     if len(roots) == 1 and is_unrolled:
-        lookups *= node.args[0].numel // max(node.numel, 1)
+        lookups *= hint(node.args[0].numel) // max(hint(node.numel), 1)
     elif len(roots) == 1:
         lookups *= max(len({operand for operand in node.operands if operand.root is not operand}), 1)
     return _Cost(reads, inlined, lookups, is_costly)
@@ -145,8 +146,8 @@ def _storing_saves_bytes(node: Node, cost: _Cost, times: float) -> bool:
     if times <= 1:
         return False
     tensors = (a for a in cost.reads if isinstance(a.spec, Spec))
-    read_bytes = sum(min(a.nbytes, node.numel * a.dtype.itemsize) for a in tensors)
-    return 3 * (times - 1) * read_bytes > 2 * (times + 1) * node.nbytes
+    read_bytes = sum(min(hint(a.nbytes), hint(node.numel) * a.dtype.itemsize) for a in tensors)
+    return 3 * (times - 1) * read_bytes > 2 * (times + 1) * hint(node.nbytes)
 
 
 def choose_materialized(

@@ -3,20 +3,21 @@
 from collections import defaultdict
 
 import prims
-from executors.fusion.domain import extent, find_domain, unit_axis
+from executors.fusion.domain import find_domain, unit_axis
 from executors.fusion.groups import Fuser, Group
-from executors.fusion.stage import Access, Role, Stage
+from executors.fusion.stage import Access, Role, Stage, points_now
 from executors.lowering.index import Axis
 from executors.passes import thresholds
 from prims.graph import Node, ancestors
 from prims.prim import Kind
+from prims.sizes import hint
 
 _HIDDEN_OPERATIONS = 24  # for each element, that a kernel can add while it waits for memory
 _SHORTEST_RUN = 4  # elements; up to this many are read as windows, in whatever order
 
 
 def _large_reads(stage: Stage) -> list[Access]:
-    return [read for read in stage.reads if read.elements >= max(extent(stage.axes), thresholds.LARGE)]
+    return [read for read in stage.reads if read.elements >= max(points_now(stage.axes), thresholds.LARGE)]
 
 
 def _orders(stage: Stage) -> set[Axis]:
@@ -31,7 +32,7 @@ def _cheaper_to_recompute(stage: Stage, home: Group, readers: dict[Node, set[Gro
         return False
     if len(_orders(stage)) > 1 and any(other.reduced for group in others for other in group.stages):
         return False  # a reduction would then read in two orders
-    storing = stage.node.nbytes * (1 + len(others))
+    storing = hint(stage.node.nbytes) * (1 + len(others))
     if alone:  # its kernel would go too
         storing += sum(read.nbytes for read in stage.reads)
     recomputing = sum(read.nbytes * len(others - readers[read.buffer]) for read in stage.reads)
@@ -73,7 +74,7 @@ def _where_to_transpose(stage: Stage, fuser: Fuser) -> list[Node]:
     clones = (node for node in nodes if node.prim is prims.clone and not fuser.in_memory(node))
     if copies := [node for node in clones if _innermost(node.args[0]) - _innermost(node)]:
         return copies
-    has_runs = min(axis.extent for axis in _orders(stage)) > _SHORTEST_RUN
+    has_runs = min(hint(axis.extent) for axis in _orders(stage)) > _SHORTEST_RUN
     return _meeting_point(nodes, _large_reads(stage)) if has_runs else []
 
 

@@ -1,11 +1,11 @@
 """A stage is one thing that a kernel produces, over axes of its own: a value, a reduction, a scan or a write."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from math import gcd, prod
+from math import prod
 
 import torch
 
@@ -17,6 +17,7 @@ from executors.passes.legalize import Legalized
 from executors.passes.split_reductions import FINISH, PARTIAL, Finish
 from prims.graph import Node
 from prims.prim import Kind
+from prims.sizes import common_factor, divides, hint, identical, is_symbolic
 
 MAX_UNROLLED = 4  # the most parts of a cat, or points that share work, that one thread computes
 _MANY_POINTS, _MUCH_WORK = 2**16, 32  # from which on it pays to look for work that points share
@@ -29,7 +30,7 @@ Values = Mapping[Axis, Index]
 class Access:
     buffer: Node
     index: Index
-    elements: int  # how many distinct ones it touches, at most; 0 for a seed or a host scalar, which move no bytes
+    elements: int  # how many it touches at the present sizes; 0 for a seed or a host scalar, which move no bytes
 
     @property
     def nbytes(self) -> int:
@@ -41,8 +42,13 @@ class Access:
         return not self.elements and bool(self.index.terms)
 
 
+def points_now(axes: Iterable[Axis]) -> int:
+    """How many points the axes have at the present sizes. Only heuristics may go by it."""
+    return prod([hint(axis.extent) for axis in axes])
+
+
 def access(buffer: Node, index: Index) -> Access:
-    return Access(buffer, index, min(buffer.numel or 2**62, prod(axis.extent for axis in index.axes)))
+    return Access(buffer, index, min(hint(buffer.numel) or 2**62, points_now(index.axes)))
 
 
 class Role(Enum):
@@ -151,8 +157,8 @@ def _division_split(indices: list[Index], axes: Axes) -> Values | None:
         for atom in () if index.is_affine else index.atoms():
             if type(atom) is Quotient:
                 for axis, factor in atom.inner.terms.items():
-                    inner = atom.divisor // gcd(atom.divisor, factor)
-                    if type(axis) is Axis and 1 < inner < axis.extent and axis.extent % inner == 0:
+                    inner = atom.divisor // common_factor(atom.divisor, factor)
+                    if type(axis) is Axis and 1 < hint(inner) < hint(axis.extent) and divides(inner, axis.extent):
                         return axes.split(axis, inner)
     return None
 
@@ -163,11 +169,12 @@ def _selection_split(stage: Stage, terms: list[Term], axes: Axes) -> Values | No
         return None
     grain: dict[Axis, int] = {}
     for term in terms:
-        if term.op == Op.INSIDE and list(term.index.terms.values()) == [1] and term.index.is_affine:
+        if term.op == Op.INSIDE and identical(tuple(term.index.terms.values()), (1,)) and term.index.is_affine:
             (axis,) = term.index.axes
-            grain[axis] = gcd(grain.get(axis, axis.extent), term.index.constant, term.detail)
+            grain[axis] = common_factor(grain.get(axis, axis.extent), term.index.constant, term.detail)
     for axis, inner in grain.items():
-        if inner >= _VECTOR and 1 < axis.extent // inner <= MAX_UNROLLED:
+        parts = axis.extent // inner
+        if hint(inner) >= _VECTOR and not is_symbolic(parts) and 1 < parts <= MAX_UNROLLED:
             return axes.split(axis, inner, unroll_outer=True)
     return None
 
@@ -176,12 +183,12 @@ def _sharing_split(
     stage: Stage, terms: list[Term], terms_of: Callable[[Stage], list[Term]], axes: Axes
 ) -> Values | None:
     """Writes out a short axis along which much of the work is the same, as it is within a pooling window."""
-    points = prod(axis.extent for axis in stage.axes)
+    points = points_now(stage.axes)
     if stage.role not in (Role.VALUE, Role.PARTIAL) or len(terms) < _MUCH_WORK or points < _MANY_POINTS:
         return None
     accesses = [stage.write, *(access(term.detail, term.index) for term in terms if term.op == Op.LOAD)]
     large = [a.index for a in accesses if 16 * a.elements >= points]
-    in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(factor) < _VECTOR}
+    in_vectors = {axis for index in large for axis, factor in index.terms.items() if abs(hint(factor)) < _VECTOR}
 
     def work(terms: list[Term]) -> int:
         return sum(not term.axes.isdisjoint(in_vectors) for term in terms)
@@ -189,7 +196,8 @@ def _sharing_split(
     room = MAX_UNROLLED // prod(axis.extent for axis in stage.axes if axis.unrolled)
     for axis in sorted(stage.axes - in_vectors, key=str):
         last_reduced = {a for a in stage.reduced if not a.unrolled} == {axis}
-        if not axis.unrolled and axis.extent <= room and not last_reduced and work(terms) >= _MUCH_WORK:
+        is_short = not is_symbolic(axis.extent) and axis.extent <= room
+        if not axis.unrolled and is_short and not last_reduced and work(terms) >= _MUCH_WORK:
             values = {axis: axes.new(axis.extent, unrolled=True).index}
             if work(terms_of(stage.renamed(values))) <= _SHARED_ENOUGH * work(terms) * axis.extent:
                 return values
@@ -212,7 +220,7 @@ def _first_point(stage: Stage, axes: Axes) -> Point:
     """A new axis for each dim that has more than one element. A workspace of even a single row is reduced."""
     reduces_workspace = stage.node.prim is FINISH and stage.role is Role.REDUCE
     return tuple(
-        axes.new(size).index if size > 1 or (reduces_workspace and dim == 0) else ZERO
+        axes.new(size).index if (reduces_workspace and dim == 0) or size > 1 else ZERO
         for dim, size in enumerate(stage.sources[0].shape)
     )
 

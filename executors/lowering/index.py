@@ -1,12 +1,14 @@
 """The integer algebra of indices: sums of multiples of atoms, always in one normal form.
 
 A remainder is written `e - m * (e // m)`, so that splitting an index and putting it together again cancels by
-plain addition. Bounds are inclusive, and a dividend is never negative where its result is used.
+plain addition. Bounds are inclusive, and a dividend is never negative where its result is used. Factors and
+bounds may be symbolic sizes. A simplification is then made only if it holds for all their values.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import gcd
 from typing import Any
+
+from prims.sizes import common_factor, constant_factor, divides, hint, identical, surely_le, surely_lt
 
 NO_AXES: frozenset["Axis"] = frozenset()
 
@@ -19,6 +21,16 @@ class Keyed:
     low: int
     high: int
     axes: frozenset["Axis"]
+
+    def __getattr__(self, name: str) -> int:
+        """The bounds are worked out when first asked for, which for most indices is never."""
+        if name not in ("low", "high"):
+            raise AttributeError(name)
+        self.find_bounds()
+        return getattr(self, name)
+
+    def find_bounds(self) -> None:
+        raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.key == other.key  # type: ignore[attr-defined]
@@ -49,7 +61,10 @@ class Quotient(Keyed):
 
     def __init__(self, inner: "Index", divisor: int) -> None:
         self.inner, self.divisor, self.axes = inner, divisor, inner.axes
-        self.key, self.low, self.high = f"({inner.key})/{divisor}", inner.low // divisor, inner.high // divisor
+        self.key = f"({inner.key})/{divisor}"
+
+    def find_bounds(self) -> None:
+        self.low, self.high = self.inner.low // self.divisor, self.inner.high // self.divisor
 
 
 class Bounded(Keyed):
@@ -72,21 +87,27 @@ class Loaded(Keyed):
 
 
 class Index(Keyed):
-    __slots__ = ("terms", "constant")
+    __slots__ = ("terms", "constant", "is_affine")
 
     def __init__(self, terms: Mapping[Any, int], constant: int = 0) -> None:
-        kept = [pair for pair in terms.items() if pair[1]]
+        kept = [pair for pair in terms.items() if type(pair[1]) is not int or pair[1]]
         if len(kept) > 1:
-            kept.sort(key=lambda pair: (-abs(pair[1]), pair[0].key))
+            kept.sort(key=lambda pair: (-abs(hint(pair[1])), pair[0].key))
         self.terms: dict[Any, int] = dict(kept)
-        self.constant = low = high = constant
-        axes, key = NO_AXES, ""
+        self.constant = constant
+        axes, key, self.is_affine = NO_AXES, "", True
         for atom, factor in kept:
-            low += factor * (atom.low if factor > 0 else atom.high)
-            high += factor * (atom.high if factor > 0 else atom.low)
             axes = axes | atom.axes
             key += f"{factor}*{atom.key}+"
-        self.low, self.high, self.axes, self.key = low, high, axes, f"{key}{constant}"
+            if type(atom) is not Axis:
+                self.is_affine = False
+        self.axes, self.key = axes, f"{key}{constant}"
+
+    def find_bounds(self) -> None:
+        self.low = self.high = self.constant
+        for atom, factor in self.terms.items():
+            least, most = (atom.low, atom.high) if factor >= 0 else (atom.high, atom.low)
+            self.low, self.high = self.low + factor * least, self.high + factor * most
 
     def __add__(self, other: "Index | int") -> "Index":
         return Index(self.terms, self.constant + other) if isinstance(other, int) else linear((self, other), (1, 1))
@@ -98,31 +119,32 @@ class Index(Keyed):
         return linear((self,), (factor,))
 
     def __floordiv__(self, divisor: int) -> "Index":
-        if divisor == 1:
+        if identical(divisor, 1):
             return self
-        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
-        rest = Index({atom: factor for atom, factor in self.terms.items() if factor % divisor}, self.constant)
+        whole = {atom: factor // divisor for atom, factor in self.terms.items() if divides(divisor, factor)}
+        rest = Index({atom: factor for atom, factor in self.terms.items() if atom not in whole}, self.constant)
         carry = rest.low // divisor
-        rest += -carry * divisor
-        return Index(whole, carry) if rest.high < divisor else Index(whole, carry) + _quotient(rest, divisor)
+        if not identical(carry, 0):
+            rest += -carry * divisor
+        return Index(whole, carry) if surely_lt(rest.high, divisor) else Index(whole, carry) + _quotient(rest, divisor)
 
     def __mod__(self, modulus: int) -> "Index":
         return (self - self // modulus * modulus).below(modulus)
 
     def below(self, size: int) -> "Index":
         """The same value, given that it lies in `range(size)`."""
-        if size == 1:
+        if identical(size, 1):
             return ZERO
-        return self if self.low >= 0 and self.high < size else Index({Bounded(self, size): 1})
+        return self if self.lies_below(size) else Index({Bounded(self, size): 1})
 
-    @property
-    def is_affine(self) -> bool:
-        return all(type(atom) is Axis for atom in self.terms)
+    def lies_below(self, size: int) -> bool:
+        """Whether its bounds show that it lies in `range(size)`."""
+        return surely_le(0, self.low) and surely_lt(self.high, size)
 
     @property
     def alignment(self) -> int:
         """A number that divides every value; 0 if the value is always 0."""
-        return gcd(self.constant, *self.terms.values())
+        return constant_factor(self.constant, *self.terms.values())
 
     def atoms(self) -> Iterable[Any]:
         """Its atoms and, before each, those inside it."""
@@ -133,7 +155,7 @@ class Index(Keyed):
 
     def replace(self, values: Mapping[Axis, "Index"], keep_bounds: bool = False) -> "Index":
         """Substitutes axes and simplifies. Bounds that were only promised are dropped, unless kept."""
-        if self.is_affine and not any(axis in values for axis in self.axes):
+        if self.is_affine and self.axes.isdisjoint(values):
             return self
 
         def replaced(atom: Any) -> Index:
@@ -153,12 +175,11 @@ ZERO = Index({})
 def _quotient(dividend: Index, divisor: int) -> Index:
     factors = list(dividend.terms.items())
     for count in range(len(factors), 0, -1):  # low terms that cannot carry into the high ones drop out
-        common = gcd(divisor, *(factor for _, factor in factors[:count]))
-        low = Index(dict(factors[count:]), dividend.constant % common)
-        if common > 1 and low.low >= 0 and low.high < common:
+        common = common_factor(divisor, *(factor for _, factor in factors[:count]))
+        if not identical(common, 1) and Index(dict(factors[count:]), dividend.constant % common).lies_below(common):
             high = Index({atom: factor // common for atom, factor in factors[:count]}, dividend.constant // common)
             return high // (divisor // common)
-    if len(factors) == 1 and type(inner := factors[0][0]) is Quotient and factors[0][1] == 1:
+    if len(factors) == 1 and type(inner := factors[0][0]) is Quotient and identical(factors[0][1], 1):
         return (inner.inner + dividend.constant * inner.divisor) // (inner.divisor * divisor)
     return Index({Quotient(dividend, divisor): 1})
 

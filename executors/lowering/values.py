@@ -19,6 +19,7 @@ from prims import philox
 from prims.graph import Node
 from prims.layout import contiguous_strides
 from prims.prim import Kind
+from prims.sizes import assume_le, surely_le, surely_lt
 
 Point = tuple[Index, ...]
 Rule = Generator[tuple[Node, Point, Term | None], Term, Term]
@@ -159,7 +160,7 @@ class Lowering:
         return self.term(Op.RANDOM, dtype, self.position(word), detail=Sample(seed, 32), index=stream)
 
     def _as_index(self, term: Term) -> Index | None:
-        if term.op == Op.NUMBER and type(term.detail) is int:
+        if term.op == Op.NUMBER and isinstance(term.detail, int) and type(term.detail) is not bool:
             return ZERO + term.detail
         return self._positions.get(term)
 
@@ -174,18 +175,19 @@ class Lowering:
             result = a + b if op == "add" else a - b if op == "sub" else a * -1
         elif op == "mul" and not (a.terms and b.terms):
             result = a * b.constant if a.terms else b * a.constant
-        elif op != "mul" and not b.terms and b.constant > 0 and a.low >= 0:
+        elif op != "mul" and not b.terms and assume_le(1, b.constant) and assume_le(0, a.low):
             result = a // b.constant if op == "div" else a % b.constant
         else:
             return None
-        return self.position(result) if max(-result.low, result.high) < _INDEX_LIMIT else None
+        fits = assume_le(1 - _INDEX_LIMIT, result.low) and assume_le(result.high, _INDEX_LIMIT - 1)
+        return self.position(result) if fits else None
 
     def _indices(self, node: Node, point: Point, mask: Term | None) -> Generator[Any, Term, Point]:
         target = []
         for size, tensor in zip(node.args[0].shape, node.args[1]):
             term = yield tensor, point, mask
             index = self._as_index(term)
-            if index is None or index.low < 0 or index.high >= size:
+            if index is None or not (assume_le(0, index.low) and assume_le(index.high, size - 1)):
                 index = Index({Loaded(self.term(Op.CHECKED, torch.int64, term, detail=size, mask=mask), size): 1})
             target.append(index)
         return tuple(target)
@@ -233,11 +235,11 @@ class Lowering:
                 start += part.shape[dim]
         choices: list[tuple[Term, Term]] = []
         for source, at, tests in regions:
-            if 0 in source.shape or any(index.high < 0 or index.low >= size for index, size in tests):
+            if 0 in source.shape or any(surely_lt(i.high, 0) or surely_le(size, i.low) for i, size in tests):
                 continue
             condition = None
             for index, size in tests:
-                if index.low < 0 or index.high >= size:
+                if not index.lies_below(size):
                     condition = self._both(condition, self.term(Op.INSIDE, torch.bool, detail=size, index=index))
             at = tuple(index.below(size) for index, size in zip(at, source.shape))
             term = yield source, at, self._both(mask, condition)

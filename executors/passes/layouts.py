@@ -9,7 +9,8 @@ from executors.passes.legalize import Sweep
 from executors.passes.precision import distinct_shape
 from prims.graph import Graph, Node
 from prims.layout import Shape, dense_strides, memory_order
-from prims.prim import Kind, Spec
+from prims.prim import Kind, Spec, substitute
+from prims.sizes import Symbolic, hint, hints, identical
 
 _RUN = 8  # elements; a shorter run is read as a few windows, in whatever order
 _SMALL = 16  # an operand is small if it is broadcast to this many times its size
@@ -17,20 +18,25 @@ _MAX_SOURCES = 16  # large tensors that are followed through one formula
 
 
 def read_order(sweep: Sweep) -> dict[Node, tuple[int, ...]]:
-    """For each node, the strides of the largest tensor that it is computed from: the order its data arrives in."""
+    """For each node, the strides of the largest tensor that it is computed from: the order its data arrives in.
+
+    They are those at the present sizes.
+    """
     order: dict[Node, tuple[int, ...]] = {}
     for node in sweep.graph.nodes:
         if not isinstance(node.spec, Spec):
             continue
-        order[node] = node.spec.strides
+        shape = hints(node.shape)
+        order[node] = hints(node.spec.strides)
         if node.prim.kind is Kind.ELEMENTWISE or node.prim is prims.clone:
-            full = [order[a] for a in node.operands if a.shape == node.shape]
-            order[node] = max(full, key=lambda strides: prod(compress(node.shape, strides)), default=node.spec.strides)
+            full = [order[a] for a in node.operands if hints(a.shape) == shape]
+            order[node] = max(full, key=lambda strides: prod(compress(shape, strides)), default=order[node])
         elif node.prim.kind is Kind.VIEW and node.prim is not prims.as_strided:
-            source = node.args[0]
-            if order[source] != source.spec.strides:
+            source, *rest = substitute(node.args, Symbolic, hint)
+            if order[source] != hints(source.spec.strides):
                 try:
-                    order[node] = node.prim.meta(source.spec._replace(strides=order[source]), *node.args[1:]).strides
+                    arriving = Spec(hints(source.shape), source.dtype, source.spec.device, order[source])
+                    order[node] = node.prim.meta(arriving, *rest).strides
                 except RuntimeError:
                     continue
     return order
@@ -41,21 +47,21 @@ def broadcast_back(graph: Graph) -> set[Node]:
     result: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.prim.kind in (Kind.VIEW, Kind.ELEMENTWISE, Kind.MOVEMENT) and (
-            node in result or (node.prim is prims.broadcast_in_dim and node.numel > node.args[0].numel)
+            node in result or (node.prim is prims.broadcast_in_dim and hint(node.numel) > hint(node.args[0].numel))
         ):
             result.update(node.operands)
     return result
 
 
 def _run_dim(shape: Shape, strides: Shape) -> int | None:
-    return next((dim for dim, n in enumerate(shape) if strides[dim] == 1 and n >= _RUN), None)
+    return next((dim for dim, n in enumerate(shape) if strides[dim] == 1 and hint(n) >= _RUN), None)
 
 
 def _small_copy(operand: Node, strides: Shape, wanted: Shape, sweep: Sweep) -> Node:
     """The operand, read from a copy of its distinct elements in the `wanted` order if they arrive across it."""
     shape = distinct_shape(operand)
     dim = _run_dim(shape, wanted)
-    if dim is None or 2 * strides[dim] <= _RUN or _SMALL * prod(shape) > operand.numel:
+    if dim is None or 2 * strides[dim] <= _RUN or _SMALL * prod(hints(shape)) > hint(operand.numel):
         return operand
     distinct = operand
     for dim, size in enumerate(shape):
@@ -68,7 +74,7 @@ def _small_copy(operand: Node, strides: Shape, wanted: Shape, sweep: Sweep) -> N
 
 def transpose_small_operands(old: Node, node: Node, sweep: Sweep) -> Node | None:
     """Large elementwise work reads its broadcast operands in its own order."""
-    if node.prim.kind is not Kind.ELEMENTWISE or node.numel < _SMALL * thresholds.LARGE:
+    if node.prim.kind is not Kind.ELEMENTWISE or hint(node.numel) < _SMALL * thresholds.LARGE:
         return None
     order = sweep.analysis(read_order)
     orders = dict(zip(node.operands, (order[operand] for operand in old.operands)))
@@ -84,7 +90,7 @@ def _large_sources(node: Node, sources: dict[Node, dict[Node, int]]) -> dict[Nod
         if not (narrow and orders_meet) and len(found) <= _MAX_SOURCES:
             return found
     dim = _run_dim(node.shape, node.spec.strides)
-    return {node: dim} if dim is not None and distinct_shape(node) == node.shape else {}
+    return {node: dim} if dim is not None and identical(distinct_shape(node), node.shape) else {}
 
 
 def _crossing_operands(graph: Graph) -> dict[Node, Shape]:
@@ -99,9 +105,9 @@ def _crossing_operands(graph: Graph) -> dict[Node, Shape]:
             operand, dims = node.args
             found = sources.get(operand, {})
             if lead := next((source for source, dim in found.items() if dim in dims), None):
-                strides = dense_strides(lead.shape, memory_order(lead.spec.strides))
+                strides = dense_strides(lead.shape, memory_order(hints(lead.spec.strides)))
                 crossing |= {source: strides for source, dim in found.items() if dim not in dims}
-        if node.numel >= thresholds.LARGE:
+        if hint(node.numel) >= thresholds.LARGE:
             sources[node] = _large_sources(node, sources)
     return crossing
 

@@ -4,12 +4,15 @@ cuBLAS runs those several times slower, on older kernels. The padding is zeros, 
 costs little: the kernel that makes an operand writes it padded, and those that use the result read it in place.
 """
 
+from math import prod
+
 import torch
 
 import prims
 from executors.passes.precision import HALF
 from prims.graph import PICK, Graph, Node
 from prims.layout import contiguous_strides
+from prims.sizes import hints, is_symbolic
 
 _MULTIPLE = 8
 _LEAST_SIDE = 256  # with a shorter one, copying an operand costs about as much as the product
@@ -18,6 +21,11 @@ _LEAST_WORK = 2**30  # multiply-adds
 
 def _runs_along_rows(matrix: Node) -> bool:
     return matrix.spec.strides[-1] == 1
+
+
+def _shortfall(side: int) -> int:
+    """A symbolic side is left as it is, since padding it would cost a copy at every size."""
+    return 0 if is_symbolic(side) else -side % _MULTIPLE
 
 
 def pad_matmuls(graph: Graph) -> Graph:
@@ -43,11 +51,12 @@ def pad_matmuls(graph: Graph) -> Graph:
             return node
         *bias, a, b = operands
         (m, k), n = a.shape, b.shape[1]
-        if min(m, k, n) < _LEAST_SIDE or m * k * n < _LEAST_WORK or any(term.shape != (n,) for term in bias):
+        sides = hints((m, k, n))
+        if min(sides) < _LEAST_SIDE or prod(sides) < _LEAST_WORK or any(term.shape != (n,) for term in bias):
             return node
-        more_m = 0 if _runs_along_rows(a) else -m % _MULTIPLE
-        more_k = -k % _MULTIPLE if _runs_along_rows(a) or not _runs_along_rows(b) else 0
-        more_n = -n % _MULTIPLE
+        more_m = 0 if _runs_along_rows(a) else _shortfall(m)
+        more_k = _shortfall(k) if _runs_along_rows(a) or not _runs_along_rows(b) else 0
+        more_n = _shortfall(n)
         if not (more_m or more_k or more_n):
             return node
         operands = (

@@ -13,6 +13,7 @@ import torch
 import prims
 from prims.graph import Graph, Node
 from prims.prim import Kind, Prim
+from prims.sizes import hint, hints
 
 HALF = (torch.float16, torch.bfloat16)
 CASTS = (prims.convert_element_type, prims.demote)
@@ -80,9 +81,9 @@ def _exact_and_precise(graph: Graph) -> tuple[set[Node], set[Node]]:
 def _cheaper_function(node: Node, approximate: bool) -> Node:
     """A float32 function in the cheapest form that is accurate enough."""
     prim = _APPROXIMATE[node.prim] if approximate else node.prim
-    if node.prim is prims.div and node.numel >= _MANY_QUOTIENTS:
+    if node.prim is prims.div and hint(node.numel) >= _MANY_QUOTIENTS:
         divisor = node.args[1]
-        if not isinstance(divisor, Node) or _DIVISOR_USES * prod(distinct_shape(divisor)) <= node.numel:
+        if not isinstance(divisor, Node) or _DIVISOR_USES * prod(hints(distinct_shape(divisor))) <= hint(node.numel):
             prim = APPROXIMATE_SHARED_DIV if approximate else SHARED_DIV
     return node if prim is node.prim else Node(prim, node.args, node.spec, node.origin)
 

@@ -18,6 +18,7 @@ from executors.target import Properties
 from prims.graph import Node
 from prims.layout import Shape, memory_order
 from prims.prim import Kind
+from prims.sizes import hint, hints, is_symbolic
 
 UNROLL_LIMIT = 16  # elements
 TINY_ROW = 4  # elements that are unrolled even along memory
@@ -35,17 +36,18 @@ class _Reduction:
 
     def __init__(self, node: Node, strides: Shape, reused: bool) -> None:
         source, dims = node.args
-        order = [dim for dim in memory_order([stride or inf for stride in strides]) if source.shape[dim] > 1]  # type: ignore[misc]
-        self.node, self.reused, self.length = node, reused, prod(source.shape[dim] for dim in dims)
-        self.expands = prod(compress(source.shape, strides)) < node.numel  # its result is larger than what it reads
-        self.sizes = tuple(source.shape[dim] for dim in order)  # in the order of memory
+        shape = hints(source.shape)
+        order = [dim for dim in memory_order([stride or inf for stride in strides]) if shape[dim] > 1]  # type: ignore[misc]
+        self.node, self.reused, self.length = node, reused, prod(shape[dim] for dim in dims)
+        self.expands = prod(compress(shape, strides)) < hint(node.numel)  # its result is larger than what it reads
+        self.sizes = tuple(shape[dim] for dim in order)  # in the order of memory
         self.places = frozenset(place for place, dim in enumerate(order) if dim in dims)  # of the reduced among those
         self.is_large = prod(self.sizes) >= thresholds.LARGE
         self.run = 1  # along memory, of the elements that it reduces
         while order and order[-1] in dims:
-            self.run *= source.shape[order.pop()]
+            self.run *= shape[order.pop()]
         self.is_outer = self.run < min(self.length, _WARP)  # its rows lie across memory
-        self.kept_run = source.shape[order[-1]] if order and strides[order[-1]] == 1 == self.run else 1
+        self.kept_run = shape[order[-1]] if order and strides[order[-1]] == 1 == self.run else 1
 
     @property
     def is_held(self) -> bool:
@@ -65,7 +67,7 @@ class _Reduction:
     def strategy(self, held: set[frozenset[int]], properties: Properties) -> Strategy:
         """`held` has the places of the held reductions of these sizes, whose kernels it may be able to join."""
         run, length = self.run, self.length
-        if can_unroll(self.node) and length <= self._most_unrolled(held):
+        if can_unroll(self.node) and not is_symbolic(_length(self.node)) and length <= self._most_unrolled(held):
             return Strategy.UNROLLED
         if not self.is_large and 8 * length < thresholds.LARGE:  # one launch is quicker than two, however it reads
             return Strategy.ROW
@@ -73,7 +75,7 @@ class _Reduction:
             return Strategy.ROW if self.places in held or length <= 2 * UNROLL_LIMIT else Strategy.SPLIT
         if thresholds.is_poor_run(run) and length >= _WARP * run:
             return Strategy.SPLIT
-        too_few_rows = self.node.numel * properties.max_cluster < properties.multiprocessors
+        too_few_rows = hint(self.node.numel) * properties.max_cluster < properties.multiprocessors
         if length >= thresholds.LARGE and too_few_rows:
             return Strategy.SPLIT
         # Once it is split, a parameter's gradient can join a row kernel.
@@ -141,5 +143,5 @@ def _split(node: Node, accumulator: str, result: str, sweep: Sweep) -> Node:
         workspaces[key] = tuple(Partial.of(node, accumulator, name) for name in FIELDS.get(accumulator, ("value",)))
     total: Node = Finish.of(node, accumulator, result, workspaces[key])
     if node.prim is prims.mean and accumulator == "Sum":
-        total = sweep.make(prims.div, total, float(_length(node)))
+        total = sweep.make(prims.div, total, 1.0 * _length(node))
     return sweep.cast(total, node.dtype)

@@ -11,6 +11,7 @@ from executors.passes.legalize import Sweep
 from executors.passes.precision import HALF
 from prims.graph import Node
 from prims.layout import Shape, contiguous_strides
+from prims.sizes import ceil_div, hints
 
 # Along memory a block takes a row, and across it a thread does: the rows that fill a GPU, and a piece's length.
 _ALONG, _ACROSS = (64, 4096), (32768, 64)
@@ -40,7 +41,8 @@ def _limits(shape: Shape, dim: int) -> tuple[int, int]:
 
 def _needs_pieces(shape: Shape, dim: int) -> bool:
     enough_rows, piece = _limits(shape, dim)
-    return shape[dim] == 1 or (prod(shape) < enough_rows * shape[dim] and shape[dim] > 8 * piece)
+    now = hints(shape)
+    return shape[dim] == 1 or (prod(now) < enough_rows * now[dim] and now[dim] > 8 * piece)
 
 
 def _scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node]) -> Node:
@@ -59,7 +61,7 @@ def _scan_in_pieces(source: Node, dim: int, name: str, make: Callable[..., Node]
     if length == 1:
         return contiguous(source)
     piece = _limits(shape, dim)[1]
-    count = -(-length // piece)
+    count = ceil_div(length, piece)
     whole = contiguous(padded(source, 0, count * piece - length))
     pieces = make(prims.scan, make(prims.view, whole, (*shape[:dim], count, piece, *shape[dim + 1 :])), dim + 1, name)
     totals = _scan_in_pieces(make(prims.slice_in_dim, pieces, dim + 1, piece - 1, piece, 1), dim, name, make)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import gcd
 
 import torch
 
@@ -19,6 +18,7 @@ from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Hold, Schedule
 from prims.graph import Node
 from prims.layout import contiguous_strides
+from prims.sizes import constant_factor
 
 _SCANS = {"sum": "Sum", "prod": "Product", "amax": "Max", "amin": "Min", "logsumexp": "LogSumExp"}
 
@@ -54,7 +54,7 @@ class _Builder:
         self.two_pass = problem.rereads and schedule.hold is not Hold.STREAM
         domain = problem.domain
         sums = [s for s in problem.stages if s.role is Role.PARTIAL and domain.coverage(s) == Coverage.SUBROW]
-        subrow_threads = gcd(
+        subrow_threads = constant_factor(
             32, schedule.threads_x, *(extent(domain.subrow(stage)) // schedule.vector for stage in sums)
         )
         part, row_block = Axis("part", schedule.parts), Axis("row_block", schedule.row_blocks)

@@ -13,16 +13,14 @@ from executors.lowering.terms import Coverage
 from executors.passes import thresholds
 from executors.scheduling.problem import MAX_WRITTEN_OUT, Problem
 from executors.scheduling.schedule import Hold, Schedule
+from executors.scheduling.symbolic import for_any_size
 from executors.scheduling.tuning import DEFAULT, TUNED, Tuning
 from executors.target import Properties
+from prims.sizes import ceil_div, constant_factor
 
 WARP, MAX_THREADS = 32, 1024
 _HALF_VECTOR = 8  # the widest vector, which only dtypes of two bytes or fewer have
 _SCRATCH = 3 * 1024  # an estimate of a block's shared memory beside its rows: the system's, and that for combining
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def ceil_power(n: int) -> int:
@@ -127,7 +125,7 @@ def _row_loop(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
 
 def _transposed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Each thread transposes a tile. With column sums, a block goes on down the rows once there are enough blocks."""
-    vectors, along = problem.width // problem.vector, problem.domain.rows[-1].extent
+    vectors, along = problem.width // problem.vector, constant_factor(problem.domain.rows[-1].extent)
     unroll = min(along & -along, max(problem.vector, 4), tuning.max_items)  # a power of two that divides the run
     threads_x = min(tuning.tile_threads_x, ceil_power(vectors))
     threads_x = max(threads_x, tuning.threads // ceil_power(problem.rows // unroll))
@@ -221,7 +219,8 @@ def _packed(problem: Problem, device: Properties, tuning: Tuning) -> Schedule | 
 def _outer(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     """Neighbouring threads take neighbouring rows, as that is how memory runs."""
     is_large = problem.rows * problem.width >= 16 * thresholds.LARGE and "finish" not in problem.prims
-    if problem.reductions and (is_large or problem.coverages) and (packed := _packed(problem, device, tuning)):
+    may_pack = problem.reductions and (is_large or problem.coverages) and not problem.width_varies
+    if may_pack and (packed := _packed(problem, device, tuning)):
         return packed
     threads_y = min(WARP, ceil_power(problem.rows))
     while threads_y > tuning.min_threads_x and problem.rows < threads_y * device.multiprocessors:
@@ -229,8 +228,8 @@ def _outer(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     threads_x = _clamp(ceil_power(ceil_div(problem.width, tuning.outer_items)), 1, tuning.outer_threads // threads_y)
     items = ceil_div(problem.width, threads_x)
     schedule = Schedule(1, threads_x, items, threads_y=max(threads_y, tuning.threads // threads_x))
-    if items > tuning.max_outer_items:
-        schedule = replace(schedule, items=tuning.outer_items, hold=Hold.STREAM)
+    if items > tuning.max_outer_items or problem.width_varies:
+        schedule = replace(schedule, items=min(items, tuning.outer_items), hold=Hold.STREAM)
     return _all_rows(schedule, problem)
 
 
@@ -315,9 +314,11 @@ def _rows(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
     base = _vectorised(problem, tuning, may_peel=Coverage.SUBROW not in problem.coverages)
     needs_registers = "uniform" in problem.prims or base.vector == 1  # shared memory holds only vectors that are loaded
     if problem.width <= tuning.register_row * (2 if needs_registers else 1):
-        return _in_registers(base, problem, device, tuning)
+        schedule = _in_registers(base, problem, device, tuning)
+        # A row that may grow is streamed by the same threads. While it is short, the L1 cache holds it.
+        return _all_rows(replace(schedule, hold=Hold.STREAM, unroll=1), problem) if problem.width_varies else schedule
     can_share = problem.rereads and problem.read_bytes * base.vector >= 4 and base.vector > 1
-    shared = _in_shared(base, problem, device, tuning) if can_share else None
+    shared = _in_shared(base, problem, device, tuning) if can_share and not problem.width_varies else None
     return shared or _streamed(base, problem, device, tuning)
 
 
@@ -331,7 +332,7 @@ def _scan(problem: Problem, device: Properties, tuning: Tuning) -> Schedule:
         threads_x = _clamp(ceil_power(ceil_div(vectors, most)), fewest, 2 * tuning.threads)
     items = ceil_div(vectors, threads_x)
     schedule = Schedule(problem.vector, threads_x, min(items, most), threads_y=max(1, tuning.threads // threads_x))
-    return _all_rows(replace(schedule, hold=Hold.STREAM) if items > most else schedule, problem)
+    return _all_rows(replace(schedule, hold=Hold.STREAM) if items > most or problem.width_varies else schedule, problem)
 
 
 def _heuristic(problem: Problem) -> Callable[[Problem, Properties, Tuning], Schedule]:
@@ -350,7 +351,9 @@ def _heuristic(problem: Problem) -> Callable[[Problem, Properties, Tuning], Sche
 
 
 def choose(problem: Problem, device: Properties, tuning: Tuning = DEFAULT) -> Schedule:
-    schedule = _heuristic(problem)(problem, device, tuning)
+    heuristic = _heuristic(problem)
+    schedule = heuristic(problem.at_present_sizes(), device, tuning)
+    schedule = for_any_size(schedule, problem, is_tiled=heuristic in (_flat, _row_loop, _transposed, _columns))
     most = max(1, device.threads_per_multiprocessor // schedule.threads)
     return schedule if schedule.blocks_per_sm <= most else replace(schedule, blocks_per_sm=most)
 

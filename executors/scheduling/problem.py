@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
 
 import prims
 from executors.fusion.domain import Domain, extent, find_domain, unit_axis
-from executors.fusion.stage import Access, Role, Stage, assignments
+from executors.fusion.stage import Access, Role, Stage, assignments, points_now
 from executors.lowering.index import Axis, Index
 from executors.lowering.terms import Coverage
 from prims.graph import Node, Origin, ancestors
+from prims.sizes import constant_factor, hint, identical, is_symbolic
 
 MAX_WRITTEN_OUT = 2048  # operations for one thread, beyond which more elements only multiply the time to compile
 _ACCESS_BYTES = 16  # the most that one instruction moves
@@ -42,6 +42,12 @@ class Problem:
     prims: frozenset[str]
     origins: tuple[Origin, ...]  # the torch calls that it computes
     bytes_moved: int
+    width_varies: bool = False  # whether `width` is only the present value of a symbolic size
+
+    def at_present_sizes(self) -> "Problem":
+        """With plain ints, for the heuristics."""
+        batch, rows, width = hint(self.batch), hint(self.rows), hint(self.width)
+        return replace(self, batch=batch, rows=rows, width=width, width_varies=is_symbolic(self.width))
 
     def packed(self, count: int) -> "Problem":
         """The same work with `count` neighbouring rows written out, and counted as one."""
@@ -56,7 +62,9 @@ class Problem:
 def _contiguous_run(lead: Access, inner: Sequence[Axis]) -> tuple[Axis, ...]:
     """The last inner axes, as far back as they are one run of `lead`'s memory."""
     count = 0
-    while count < len(inner) and lead.index.terms.get(inner[-1 - count]) == extent(inner[len(inner) - count :]):
+    while count < len(inner) and identical(
+        lead.index.terms.get(inner[-1 - count]), extent(inner[len(inner) - count :])
+    ):
         count += 1
     return tuple(inner[len(inner) - count :])
 
@@ -72,8 +80,8 @@ def _pack(domain: Domain, large: list[Access], misaligned: Collection[Node]) -> 
     if not (domain.outer and domain.rows) or lead.buffer in misaligned or unit_axis(lead) != domain.rows[-1]:
         return 1
     last = domain.rows[-1]
-    count = gcd(_widest(large), last.extent, (lead.index - last.index).alignment)
-    return count if count < last.extent else max(count // 2, 1)  # an axis has at least two points
+    count = constant_factor(_widest(large), last.extent, (lead.index - last.index).alignment)
+    return count if count < hint(last.extent) else max(count // 2, 1)  # an axis has at least two points
 
 
 def _vectors(domain: Domain, large: list[Access], misaligned: Collection[Node]) -> tuple[int, int]:
@@ -83,10 +91,10 @@ def _vectors(domain: Domain, large: list[Access], misaligned: Collection[Node]) 
         return 1, 1
     widest = _widest(large)
     offsets = [factor for axis, factor in lead.index.terms.items() if axis not in run]
-    even = gcd(widest, extent(run))
+    even = constant_factor(widest, extent(run))
     if lead.buffer in misaligned or run != domain.inner or not lead.index.is_affine:
         return even, even
-    return gcd(even, *offsets) if len(large) == 1 else even, widest
+    return constant_factor(even, *offsets) if len(large) == 1 else even, widest
 
 
 def _distinct_reads(stages: Sequence[Stage], produced: set[Node]) -> list[Access]:
@@ -147,20 +155,22 @@ def _bytes_moved(reads: list[Access], writes: list[Access]) -> int:
     traffic: Counter[Node] = Counter()
     for read in reads:
         traffic[read.buffer] += read.nbytes
-    return sum(min(n, buffer.nbytes) for buffer, n in traffic.items() if n) + sum(write.nbytes for write in writes)
+    return sum(min(n, hint(buffer.nbytes)) for buffer, n in traffic.items() if n) + sum(
+        write.nbytes for write in writes
+    )
 
 
 def make_problem(stages: Sequence[Stage], stored: Collection[Node], misaligned: Collection[Node]) -> Problem:
     """`stored` are the stages' nodes that leave the kernel. `misaligned` inputs start at no multiple of 16 bytes."""
     domain = find_domain(stages)
-    points, inner = extent(domain.batch + domain.rows + domain.inner), frozenset(domain.inner)
+    points, inner = points_now(domain.batch + domain.rows + domain.inner), frozenset(domain.inner)
     produced = {stage.node for stage in stages if stage.role is not Role.UPDATE}
     partials = [stage for stage in stages if stage.role is Role.PARTIAL]
     views, computed = _nodes_behind(stages, produced)
 
     reads = _distinct_reads(stages, produced)
     along = [read for read in reads if not inner.isdisjoint(read.index.axes)]
-    large = [read for read in along if extent(read.index.axes) >= points]
+    large = [read for read in along if points_now(read.index.axes) >= points]
     writes = [s.write for s in stages if s.role is Role.UPDATE or (s.role not in _SPARSE and s.node in stored)]
     row_writes = [write for write in writes if write.index.axes >= inner]
 

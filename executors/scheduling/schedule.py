@@ -1,8 +1,10 @@
 """A schedule is data: how the one kernel template divides a group's rows and inner axes among threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from operator import attrgetter
+
+from prims.sizes import hint
 
 
 class Hold(str, Enum):
@@ -50,6 +52,10 @@ class Schedule:
     def parts(self) -> int:
         """How many blocks share a row."""
         return self.cluster * self.tiles
+
+    def at_present_sizes(self) -> "Schedule":
+        """Only the grid can be symbolic."""
+        return replace(self, tiles=hint(self.tiles), row_blocks=hint(self.row_blocks))
 
     def __str__(self) -> str:
         block = f"{self.threads_y} x {self.threads_x} threads"

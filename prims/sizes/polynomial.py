@@ -36,6 +36,10 @@ def add(a: Polynomial, b: Polynomial, factor: int = 1) -> Polynomial:
     return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
 
 
+def subtract(a: Polynomial, b: Polynomial) -> Polynomial:
+    return add(a, b, -1)
+
+
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     total: Polynomial = {}
     for left, x in a.items():

@@ -1,5 +1,6 @@
-"""Questions about sizes that record no guard. Each takes plain ints too, and is exact for them."""
+"""Questions about sizes that record no guard, but where they say so. For plain ints they are exact."""
 
+from collections.abc import Iterable
 from math import gcd
 from typing import Any
 
@@ -13,6 +14,10 @@ def hint(n: Any) -> Any:
     return n.value if isinstance(n, Symbolic) else n
 
 
+def hints(sizes: Iterable[Any]) -> tuple:
+    return tuple(map(hint, sizes))
+
+
 def is_symbolic(value: Any) -> bool:
     """Whether it is symbolic, or a nested tuple or list has something that is."""
     return any(map(is_symbolic, value)) if isinstance(value, (tuple, list)) else isinstance(value, Symbolic)
@@ -20,6 +25,8 @@ def is_symbolic(value: Any) -> bool:
 
 def identical(a: Any, b: Any) -> bool:
     """Whether two sizes, or nested tuples of them and other things, are equal for all values of the symbols."""
+    if type(a) is int and type(b) is int:
+        return a == b
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(identical, a, b))
     if isinstance(a, Symbolic) or isinstance(b, Symbolic):
@@ -47,11 +54,23 @@ def surely_lt(a: Any, b: Any) -> bool:
     return surely_le(a + 1, b)
 
 
+def assume_le(a: Any, b: Any) -> bool:
+    """Whether `a <= b` now. Only then does it guard, so the caller's other course must be right for all sizes."""
+    return hint(a) <= hint(b) and a <= b
+
+
 def divides(divisor: Any, n: Any) -> bool:
     """Whether `n` is a multiple of `divisor` for all values of the symbols."""
     if type(divisor) is int and type(n) is int:
         return n % divisor == 0
     return polynomial.exact_quotient(terms_of(n), terms_of(divisor)) is not None
+
+
+def constant_factor(*sizes: Any) -> int:
+    """The greatest int that divides them all, whatever the symbols are; 0 if all are 0."""
+    if Size not in map(type, sizes):
+        return gcd(*sizes)
+    return gcd(*(coefficient for n in sizes for coefficient in terms_of(n).values()))
 
 
 def common_factor(*sizes: Any) -> Any:
@@ -66,7 +85,7 @@ def common_factor(*sizes: Any) -> Any:
     for atom in terms[0][0]:
         if atom.low > 0 and all(polynomial.without(monomial, (*shared, atom)) is not None for monomial, _ in terms):
             shared += (atom,)
-    return candidate.like({shared: gcd(*(coefficient for _, coefficient in terms))})
+    return candidate.like({shared: constant_factor(*sizes)})
 
 
 def ceil_div(a: Any, b: Any) -> Any:

@@ -164,16 +164,21 @@ class Size(Symbolic):
 
     __ceil__ = __floor__ = __trunc__
 
+    def _remembered(self, function: Callable[..., Polynomial], other: Any) -> Any:
+        """`function` of the two polynomials. A compile works with few distinct sizes, over and over."""
+        known, key = self.symbols.results, (function, self.text, other.text if type(other) is Size else other)
+        if key not in known:
+            known[key] = self.like(function(self.terms, terms_of(other)))
+        return known[key]
+
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int):
-            return self.like(polynomial.add(self.terms, terms_of(other)))
+            return self._remembered(polynomial.add, other)
         return real("({} + {})", self, other) if isinstance(other, float) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
-        if type(other) is int and other == 1:
-            return self
         if isinstance(other, int):
-            return self.like(polynomial.multiply(self.terms, terms_of(other)))
+            return self._remembered(polynomial.multiply, other)
         return real("({} * {})", self, other) if isinstance(other, float) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
@@ -183,7 +188,7 @@ class Size(Symbolic):
 
     def __sub__(self, other: Any) -> Any:
         if isinstance(other, int):
-            return self.like(polynomial.add(self.terms, terms_of(other), -1))
+            return self._remembered(polynomial.subtract, other)
         return real("({} - {})", self, other) if isinstance(other, float) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:
@@ -227,7 +232,7 @@ def bounds(n: Any) -> tuple[float, float]:
         return n, n
     known = n.symbols.bounds
     if n.text not in known:
-        known[n.text] = polynomial.lower_bound(n.terms), -polynomial.lower_bound(polynomial.add({}, n.terms, -1))
+        known[n.text] = polynomial.lower_bound(n.terms), -polynomial.lower_bound(polynomial.subtract({}, n.terms))
     return known[n.text]
 
 
@@ -235,6 +240,13 @@ def floor_divide(a: Any, b: Any) -> Any:
     """`a // b`, with as little as possible left inside the division."""
     if type(a) is not Size and type(b) is not Size:
         return a // b
+    known, key = (a if type(a) is Size else b).symbols.results, (floor_divide, repr(a), repr(b))
+    if key not in known:
+        known[key] = _floor_divide(a, b)
+    return known[key]
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
     like = a.like if type(a) is Size else b.like
     if b == 0:
         raise ZeroDivisionError("integer division or modulo by zero")

@@ -20,6 +20,7 @@ class Symbols:
         self.sizes: list[Size] = []
         self.guards: dict[str, str] = {}
         self.bounds: dict[str, tuple[float, float]] = {}  # by the text of a size
+        self.results: dict[tuple, Any] = {}  # of arithmetic, by the function and the texts of its operands
         self.place: Callable[[], str] = _asking_line
         self._atoms: dict[str, Atom] = {}
         self._solved: dict[Atom, Any] = {}  # symbols that a guard has shown to equal a size in the others
