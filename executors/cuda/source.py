@@ -16,7 +16,7 @@ from executors.scheduling.schedule import Schedule
 from executors.target import Code
 from executors.torch_hooks import outside_modes
 
-OPTIONAL_HEADERS = ("float8", "reductions", "scans", "random", "atomics", "special")
+OPTIONAL_HEADERS = ("float8", "reductions", "scans", "random", "atomics", "special", "fragments")
 _HEADERS = ("numbers", "float8", "vectors", *OPTIONAL_HEADERS[1:])  # in the order of their inclusion
 _FIND_JOB = """\
   unsigned job = 0;
