@@ -5,6 +5,7 @@ described by its own `Spec` and the node whose storage it looks into.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ import torch
 
 from prims.layout import span
 from prims.prim import Kind, Prim, Spec, substitute
+from prims.printing import describe
 from prims.sizes import Symbolic, Symbols
 
 
@@ -212,6 +214,32 @@ class Graph:
         return self._of(new)
 
     def __str__(self) -> str:
-        from prims.printing import as_python
+        return _as_python(self)
 
-        return as_python(self)
+
+def _as_python(graph: Graph) -> str:
+    """The Python function that computes it."""
+    names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
+
+    def show(arg: Any) -> str:
+        if isinstance(arg, Node):
+            return names[arg]
+        if isinstance(arg, tuple):
+            return f"({', '.join(map(show, arg))}{',' if len(arg) == 1 else ''})"
+        if isinstance(arg, torch.device):
+            return f"torch.device({str(arg)!r})"
+        if isinstance(arg, float) and not math.isfinite(arg):
+            return f"float({str(arg)!r})"
+        return f"torch.ops.{arg}" if isinstance(arg, torch._ops.OpOverload) else repr(arg)
+
+    parameters = ", ".join(f'{names[node]}: "{describe(node.spec)}"' for node in graph.inputs)
+    lines = [f"def graph({parameters}):"]
+    for number, node in enumerate(node for node in graph.nodes if node.prim is not INPUT):
+        names[node] = f"t{number}"
+        if node.prim is PICK:
+            call = f"{show(node.args[0])}[{node.args[1]}]"
+        else:
+            call = f"{node.prim!r}({', '.join(map(show, node.args))})"
+        lines.append(f"    t{number} = {call}" + (f"  # {describe(node.spec)}" if isinstance(node.spec, Spec) else ""))
+    lines += [f"    {show(target)}.copy_({show(value)})" for target, value in graph.updates]
+    return "\n".join([*lines, f"    return {show(tuple(graph.outputs))}"])

@@ -1,11 +1,7 @@
-"""Prints a graph as the Python function that computes it."""
-
-import math
-from typing import Any
+"""Short names for dtypes and specs."""
 
 import torch
 
-from prims.graph import INPUT, PICK, Graph, Node
 from prims.prim import Spec
 
 SHORT_DTYPES = {
@@ -18,30 +14,3 @@ SHORT_DTYPES = {
 def describe(spec: Spec) -> str:
     """For example `bf16[8, 256]`."""
     return SHORT_DTYPES.get(spec.dtype, str(spec.dtype).removeprefix("torch.")) + str(list(spec.shape))
-
-
-def as_python(graph: Graph) -> str:
-    names = {node: f"x{i}" for i, node in enumerate(graph.inputs)}
-
-    def show(arg: Any) -> str:
-        if isinstance(arg, Node):
-            return names[arg]
-        if isinstance(arg, tuple):
-            return f"({', '.join(map(show, arg))}{',' if len(arg) == 1 else ''})"
-        if isinstance(arg, torch.device):
-            return f"torch.device({str(arg)!r})"
-        if isinstance(arg, float) and not math.isfinite(arg):
-            return f"float({str(arg)!r})"
-        return f"torch.ops.{arg}" if isinstance(arg, torch._ops.OpOverload) else repr(arg)
-
-    parameters = ", ".join(f'{names[node]}: "{describe(node.spec)}"' for node in graph.inputs)
-    lines = [f"def graph({parameters}):"]
-    for number, node in enumerate(node for node in graph.nodes if node.prim is not INPUT):
-        names[node] = f"t{number}"
-        if node.prim is PICK:
-            call = f"{show(node.args[0])}[{node.args[1]}]"
-        else:
-            call = f"{node.prim!r}({', '.join(map(show, node.args))})"
-        lines.append(f"    t{number} = {call}" + (f"  # {describe(node.spec)}" if isinstance(node.spec, Spec) else ""))
-    lines += [f"    {show(target)}.copy_({show(value)})" for target, value in graph.updates]
-    return "\n".join([*lines, f"    return {show(tuple(graph.outputs))}"])
