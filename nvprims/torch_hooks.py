@@ -1,5 +1,7 @@
 """The private parts of torch that this package needs."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,135 @@ from torch.utils import _python_dispatch
 
 from executors.torch_hooks import address_of as address_of
 from prims.prim import Spec
+
+TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
+
+
+def is_operator(value: Any) -> bool:
+    return isinstance(
+        value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._library.custom_ops.CustomOpDef)
+    )
+
+
+def is_operator_namespace(value: Any) -> bool:
+    """Whether it is `torch.ops`, `torch.ops.aten` or `torch.ops.aten.add`, which make their attributes when asked."""
+    return isinstance(value, (torch._ops._Ops, torch._ops._OpNamespace, torch._ops.OpOverloadPacket))
+
+
+def is_torch_function(function: Any) -> bool:
+    """Whether a built-in is one of the tensor functions, such as `torch.add`."""
+    return getattr(torch._C._VariableFunctions, function.__name__, None) is function
+
+
+def global_module_hooks() -> list[dict]:
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def is_updated_view(example: torch.Tensor) -> bool:
+    """For one of Dynamo's fake tensors: whether it is a view with a history, whose memory the graph writes to."""
+    return example.requires_grad and example._is_view() and may_be_updated(example)
+
+
+def may_be_updated(example: Any) -> bool:
+    """For one of Dynamo's examples. Batch norm updates its statistics without moving their version."""
+    if not isinstance(example, torch.Tensor):
+        return False
+    return example.is_inference() or example._version > 0 or (example.ndim == 1 and not example.requires_grad)
+
+
+def copy_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is a leaf if the tensor is one, and that has none of its history."""
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return copy if tensor.is_leaf else copy.clone()
+
+
+def stands_for_float(placeholder: Any) -> bool:
+    return getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
+def graph_break_after(graph: Any) -> tuple[str, str] | None:
+    """Why Dynamo ended this graph before the function's end, and the user's line."""
+    cause = getattr(graph, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    frames = [frame for frame in cause.user_stack if not frame.filename.startswith(TORCH_FOLDER)]
+    return cause.reason.strip().partition("\n")[0], f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+def captured_stream(number: int) -> Any:
+    """The stream that a graph of Dynamo's knows by this number, in the call under way. It is a context manager."""
+    return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)
+
+
+def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
+    """A function that makes these settings, and returns one that takes them back."""
+    return torch._dynamo.config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+
+
+def dynamo_errors() -> tuple[type[Exception], ...]:
+    return (torch._dynamo.exc.TorchDynamoException,)
+
+
+def dynamo_locks() -> list[Any]:
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    return [lock] if lock else []
+
+
+def reset_lock(lock: Any) -> None:
+    lock._at_fork_reinit()
+
+
+def unwrap_compiled(fn: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """What `torch.compile` was given, the backend and its keywords. Anything else comes back with no backend."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames and isinstance(fn, frames.OptimizedModule):
+        original, callback = fn._orig_mod, fn.dynamo_ctx.callback
+    elif frames and frames.innermost_fn(fn) is not fn and hasattr(fn, "get_compiler_config"):
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__))
+        original, callback = frames.innermost_fn(fn), cells["callback"].cell_contents
+    else:
+        return fn, None, {}
+    backend = frames.innermost_backend(callback)
+    return original, getattr(backend, "compiler_fn", backend), getattr(backend, "kwargs", {})
+
+
+@contextmanager
+def transforms_unwound() -> Iterator[None]:
+    """Leaves any `torch.func` transform that a graph has entered, should it stop half way."""
+    functorch: Any = torch._C._functorch
+    depth, level = functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    try:
+        yield
+    except BaseException:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+        functorch.set_inplace_requires_grad_allowed(False)
+        torch._C._autograd._saved_tensors_hooks_enable()
+        while forward_ad._current_level > level:
+            forward_ad.exit_dual_level()
+        raise
+
+
+@contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """Takes this dispatch mode off the stack for a while, if it is on top."""
+    on_top = mode is not None and count_modes() and mode_at(count_modes() - 1) is mode
+    if on_top:
+        pop_mode(None)
+    try:
+        yield
+    finally:
+        if on_top:
+            push_mode(mode)
+
+
+def under_own_mode() -> bool:
+    """Whether our own mode is active, which fuses whatever runs eagerly."""
+    return any(getattr(mode_at(i), "fuses_eagerly", False) for i in range(count_modes()))
 
 
 def is_higher_order(target: Any) -> bool:
@@ -46,12 +177,6 @@ def hidden_from_dynamo(function: Any) -> Any:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    every = torch.nn.modules.module
-    own = module._backward_hooks or module._backward_pre_hooks
-    return bool(own or every._global_backward_hooks or every._global_backward_pre_hooks)
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -1,91 +1,52 @@
 """Turns one call into a cache entry: guards, then the compiled programs, then the code that builds the result."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from executors.options import Options
-from executors.program import Fallback, Unsupported
 from nvprims.calls.body import write_body
 from nvprims.capture import guards
 from nvprims.capture.graph import Trace
 from nvprims.capture.guards import Entry, Source
+from nvprims.capture.places import Unproven
 from nvprims.capture.state import State
-from nvprims.capture.trace import SideEffect, trace
+from nvprims.capture.trace import trace
 from nvprims.reporting.report import Report
 from prims.prim import Kind
 from refs.core.value import Untraceable
-from refs.tracing.recorder import is_plain
 
 
 class Compiled(NamedTuple):
     entry: Entry
     report: Report
-    fused: bool = True
 
 
-def eager_report(fn: Any, reason: str) -> Report:
-    report = Report()
-    name = getattr(fn, "__qualname__", type(fn).__name__)
-    report.forward.fallbacks.append(Fallback(f"all of {name}", reason))
-    return report
+class TraceFailed(Exception):
+    """The function raised `error` while it was traced. Only an eager run tells whether the call is bad."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"tracing raised {type(error).__name__}: {error}")
+        self.error = error
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A compile makes many objects and little garbage, and one full collection can take longer than all of it."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collection()
-def compile_call(fn: Any, args: tuple, kwargs: dict, options: Options, from_dynamo: bool = False) -> Compiled:
+def compile_call(
+    fn: Any, args: tuple, kwargs: dict, options: Options, from_dynamo: bool, show: Callable[[Trace], Any] | None = None
+) -> Compiled:
     """Nothing is run. Dynamo guards the function itself, and passes changing floats as 0-dim tensors."""
+    options = options.with_torch_settings()
     state, source = State(fn, args, kwargs, follow_function=not from_dynamo), Source()
-    traced = None
     try:
         traced = trace(fn, args, kwargs, state, source, options, read_scalars=from_dynamo)
-        return _compile(traced, state, source, options, from_dynamo)
-    except Untraceable as refusal:
-        state.restore()
-        if options.strict:
-            raise Unsupported(f"a strict run cannot be traced: {refusal}") from refusal
-        if isinstance(refusal, SideEffect):
-            return Compiled(call_eagerly, eager_report(fn, str(refusal)), fused=False)
-        reason = str(refusal)
-    except Exception as failure:
-        if options.strict or traced is not None:
-            raise
-        reason = f"tracing raised {type(failure).__name__}: {failure}"  # the eager run tells whether the call is bad
-    return Compiled(_eager_entry(state), eager_report(fn, reason), fused=False)
-
-
-def call_eagerly(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
-    return fn(*args, **kwargs)
-
-
-def _eager_entry(state: State) -> Entry:
-    """Eager is right whatever changes, so this guards only what may well make another call traceable."""
-    source = Source()
-    guards.guard_settings(source, uses_attention=False)
-    for place in [place for place in state.places if place.name == "training" and type(place.value) is bool][:1]:
-        source.require(f"{source.variable(place)} is {place.value}")
-    state.places = [
-        p for p in state.places if p.argument or (isinstance(p.value, torch.Tensor) and not is_plain(p.value))
-    ]
-    given = [p.value for p in state.found.values() if p.argument and isinstance(p.value, torch.Tensor)]
-    given = [tensor for tensor in given if is_plain(tensor)]
-    guards.guard_layouts(source, guards.guard_state(source, state, given), given)
-    source.body.append("return fn(*args, **kwargs)")
-    return source.build()
+    except (Unproven, Untraceable):
+        raise
+    except Exception as error:
+        raise TraceFailed(error) from error
+    compiled = _compile(traced, state, source, options, from_dynamo)
+    if show:
+        show(traced)
+    return compiled
 
 
 def _compile(traced: Trace, state: State, source: Source, options: Options, from_dynamo: bool) -> Compiled:
@@ -101,8 +62,6 @@ def _compile(traced: Trace, state: State, source: Source, options: Options, from
 
     reach = _reach(state, tensors) if traced.differentiable and traced.hides_gradients else None
     report = write_body(source, traced, names, options, reach, expect_loss=from_dynamo)
-    for place, name, value in state.stores:
-        source.body.append(f"{source.variable(place)}[{name!r}] = {source.constant(value)}")
     source.body += traced.lines
     return Compiled(source.build(), report)
 

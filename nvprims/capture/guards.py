@@ -4,16 +4,14 @@ It is flat, generated Python, as it runs on every call. It reaches each tensor b
 """
 
 import functools
-import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from nvprims import torch_hooks
-from nvprims.capture.holders import Place, lineage
+from nvprims.capture.places import CONSTANT, Place
 from nvprims.capture.state import State
-from refs.tracing.recorder import is_plain
 
 MISS = object()
 Entry = Callable[..., Any]  # takes the function, its arguments, its keywords and output tensors; may return MISS
@@ -27,8 +25,9 @@ class Source:
     def __init__(self) -> None:
         self.checks: list[str] = []
         self.body: list[str] = []
+        self.assumptions: list[tuple[list[Place], Callable[..., bool]]] = []  # tests of the values of 0-dim tensors
         self.variables: dict[Place, str] = {}
-        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, "modules": sys.modules}
+        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor}
         self._names: dict[int, str] = {}
         self._subjects: dict[int, str] = {}  # what each check looks at, by its position
 
@@ -51,15 +50,18 @@ class Source:
 
     def variable(self, place: Place) -> str:
         """The local variable for a place. Naming it first has it loaded."""
-        for step in reversed([p for p in lineage(place) if p not in self.variables]):
-            self.variables[step] = f"v{len(self.variables)}" if step.parent else step.step
-            if step.parent:
-                self.checks.append(f"{self.variables[step]} = {step.step.format(self.variables[step.parent])}")
+        if place not in self.variables:
+            if place.parent is None:
+                self.variables[place] = self.constant(place.value) if place.step == CONSTANT else place.step
+            else:
+                expression = place.step.format(self.variable(place.parent))
+                self.variables[place] = f"v{len(self.variables)}"
+                self.checks.append(f"{self.variables[place]} = {expression}")
         return self.variables[place]
 
     def build(self) -> Entry:
-        """The entry's `culprit(fn, args, kwargs)` names the variable that makes a call miss, or else is empty."""
-        entry = _define(self.checks, self.body, self._namespace)
+        """Given MISS for `out`, the entry only checks. Its `culprit(fn, args, kwargs)` names what makes a call miss."""
+        entry = _define(self.checks, ["if out is MISS: return None", *self.body], self._namespace)
         entry.culprit = functools.partial(_culprit, self.checks, self._subjects, self._namespace)
         return entry
 
@@ -105,26 +107,18 @@ def guard_settings(source: Source, uses_attention: bool) -> None:
 def guard_state(source: Source, state: State, tensors: Sequence[torch.Tensor]) -> list[str]:
     """Guards all that the search found, and returns the variable for each of `tensors`."""
     used = {id(tensor) for tensor in tensors}
-    for place in state.places:
-        if any(step.unsteady for step in lineage(place)):
-            continue
-        if place.twin and (id(place.value) in used or not isinstance(place.value, torch.Tensor)):
+    for place in dict.fromkeys(state.places):
+        is_unused_tensor = isinstance(place.value, torch.Tensor) and id(place.value) not in used
+        if place.twin and (state.compares or not is_unused_tensor):
             source.require(f"{source.variable(place)} is {source.variable(place.twin)}")
-        elif isinstance(place.value, torch.Tensor):
-            if not is_plain(place.value):
-                source.require(f"not {source.constant(is_plain)}({source.variable(place)})")
-            elif id(place.value) not in used:
-                source.require(f"isinstance({source.variable(place)}, Tensor)")
+        elif is_unused_tensor:
+            source.require(f"type({source.variable(place)}) is {source.constant(type(place.value))}")
         for test, constant in place.tests:
-            if test:
-                source.require(test.format(source.variable(place), source.constant(constant)), place.name)
-    names = [source.variable(state.found[id(tensor)]) for tensor in tensors]
-    for place in state.places:  # such as an optimizer's state: an argument that is no key now must not become one
-        keyed = isinstance(place.value, (dict, set)) and isinstance(next(iter(place.value), None), torch.Tensor)
-        for name, tensor in zip(names, tensors) if keyed and not any(s.unsteady for s in lineage(place)) else ():
-            if state.found[id(tensor)].argument and tensor not in place.value:
-                source.require(f"{name} not in {source.variable(place)}")
-    return names
+            source.require(test.format(source.variable(place), source.constant(constant)), place.name)
+    distinct = [place for place in state.found.values() if not isinstance(place.value, type)]
+    if state.compares and len(distinct) > 1:
+        source.require(f"len({{*map(id, ({', '.join(map(source.variable, distinct))}))}}) == {len(distinct)}")
+    return [source.variable(state.found[id(tensor)]) for tensor in tensors]
 
 
 def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
@@ -158,3 +152,5 @@ def guard_memory(source: Source, names: Sequence[str], tensors: Sequence[torch.T
 def guard_values(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], read: Collection[int]) -> None:
     for i in read:
         source.require(f"repr({names[i]}.item()) == {source.constant(repr(tensors[i].item()))}")
+    for places, test in source.assumptions:
+        source.require(f"{source.constant(test)}({', '.join(f'{source.variable(place)}.item()' for place in places)})")

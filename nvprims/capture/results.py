@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from nvprims.capture.allowed import ATOMS
 from nvprims.capture.guards import Source
-from nvprims.capture.holders import ATOMS
 from nvprims.capture.state import State
 from refs.core.value import Untraceable
 

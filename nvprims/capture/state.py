@@ -1,376 +1,366 @@
-"""Finds the Python state that a call can reach, each piece with the path that leads to it.
+"""Proves that a call writes no Python state, and finds all the state that it can read, each piece with its path.
 
-The search starts at the function and its arguments. It follows containers, closures and defaults, and those
-globals, attributes and methods whose names occur in code it has met. It reads no code of torch or of Python itself.
+The search starts at the function and its arguments, and runs none of their code. It follows closures, defaults,
+containers, and the globals and attributes that the code it has met names. Everything that it reaches must be of a kind
+listed here or in `allowed.py`, and all code must pass `bytecode.py`. At anything else it raises `Unproven`.
 """
 
-import contextvars
-import dataclasses
+import builtins
 import enum
 import functools
-import io
-import queue
-import sys
-import threading
 import types
-import weakref
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections import OrderedDict
 from typing import Any
 
 import torch
+from torch import nn
 
-from nvprims.capture import bytecode, holders
-from nvprims.capture.bytecode import count_loads, is_library
-from nvprims.capture.holders import ATOMS, MISSING, Access, Holder, Place, lineage
+from nvprims import torch_hooks
+from nvprims.capture import allowed, bytecode
+from nvprims.capture.allowed import ATOMS
+from nvprims.capture.bytecode import Chain
+from nvprims.capture.objects import Objects
+from nvprims.capture.places import NotYet, Place, Unproven, constant, literal
+from nvprims.capture.search import Search, refusal
+from refs.core.value import Untraceable
+from refs.tracing.recorder import is_plain
 
-_SPECIAL = (
-    "call getattr getattribute get getitem setitem missing contains len iter next enter exit bool int float index "
-    "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow neg"
-)
-_IMPLICIT = ["forward", "backward", "setup_context", *(f"__{name}__" for name in _SPECIAL.split())]
-_REFLECTION = ("getattr", "hasattr", "vars", "asdict", "astuple", "__dict__")  # they read attributes unnamed
-_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
-_MODULE = "training _parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
-_LONGEST = 4096  # a longer captured container is data, not configuration: only its length is looked at
-_PARTS: list[tuple[Any, tuple[str, ...]]] = [
-    (types.MethodType, (".__func__", ".__self__")),
-    (types.BuiltinMethodType, (".__name__", ".__self__")),
-    (functools.partial, (".func", ".args", ".keywords")),
-    ((staticmethod, classmethod), (".__func__",)),
-    (property, (".fget",)),
-    (slice, (".start", ".stop", ".step")),
-    (types.MappingProxyType, (".copy()",)),
-    (weakref.ref, ("()",)),
-    (contextvars.ContextVar, (".get(...)",)),
-]
-
-
-def _is_consumed(value: Any) -> bool:
-    """Whether using it takes something from it, or hands something on, in a way that cannot be undone."""
-    is_iterator = isinstance(value, Iterator) and is_library(type(value)) and not isinstance(value, io.IOBase)
-    return (is_iterator and type(value) not in weakref.ProxyTypes) or isinstance(
-        value, (queue.Queue, queue.SimpleQueue)
-    )
-
-
-def _has_dict(kind: type) -> bool:
-    return bool(kind.__dictoffset__) or issubclass(kind, (threading.local, *weakref.ProxyTypes))
-
-
-def _item(key: Any) -> str:
-    return "{}[" + repr(key).replace("{", "{{").replace("}", "}}") + "]"
+_LONGEST = 4096  # items of a captured container, each of which is tested on every call
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    slice: ("start", "stop", "step"),
+}
+_ESCAPES = {"gi_frame", "grad_fn", "_version", "_backward_hooks", "_cdata", "_make", "_replace", "_asdict"}
 
 
 class State:
-    """With `follow_function` false only the arguments are searched, for a caller who guards the rest."""
+    """With `follow_function` false only the arguments are searched, for a caller who answers for the function."""
 
     def __init__(self, fn: Any, args: tuple, kwargs: dict[str, Any], follow_function: bool = True) -> None:
-        self.places: list[Place] = []
+        self._search = Search()
+        self._objects = Objects(self._search, self._function)
+        self.places = self._search.places
         self.found: dict[int, Place] = {}  # by the id of the value
-        self.names = set(_IMPLICIT)
-        self.stores: list[tuple[Place, str, Any]] = []  # the attributes that every call sets, and their values
-        self._holders: list[Holder] = []
-        self._generators: list[Holder] = []
-        self._consumed: list[Place] = []
-        self._module_kinds: set[type] = set()
-        self._modules = Place(None, "modules", sys.modules)
-        self._code: set[types.CodeType] = set()
-        self._waiting: dict[str, list[tuple[Place, Holder | None]]] = defaultdict(list)  # until code names them
-        self._released: set[int] = set()  # a place may wait for several names
-        self._queue = deque([Place(None, "args", args), Place(None, "kwargs", kwargs)])
+        self.compares = False  # whether the code may ask if two objects are the same
+        self._formats = self._writes_containers = self._passes_first = False
+        self._namespaces: dict[int, Place] = {}  # the globals of functions, by id
+        self._steps: dict[tuple[int, str], Place] = {}
+        self._containers: list[Place] = []  # those that the function would be given themselves, and not copies of
+        self._tensors: list[Place] = []
+        self._search.queue += [Place(None, "args", args), Place(None, "kwargs", kwargs)]
         if follow_function:
-            self._queue.append(Place(None, "fn", fn))
-        self._search()
-        if "random" in self.names:  # as an attribute of NumPy, which is not searched
-            self._watch_generator(self._modules, sys.modules.get("numpy.random"))
+            self._search.queue.append(Place(None, "fn", fn))
+        try:
+            self._prove(getattr(fn, "__self__", None))
+            self.has_modules = bool(self._objects.modules)
+        finally:  # these lead back here, and a cycle would keep the caller's tensors alive
+            self._search.close()
+            del self._objects
 
-    def obstacle(self) -> str | None:
-        """Names something that a trace would use up or get wrong."""
-        own = [code for code in self._code if not bytecode.is_installed(code)]
-        for place in self._consumed:
-            direct = not any("__dict__" in step.step or "__globals__" in step.step for step in lineage(place))
-            if direct or count_loads(own, place.name):
-                return f"the function uses a {type(place.value).__name__}, whose items come only once"
-        for code in filter(bytecode.compares_tensor_type, own):
-            return f"{code.co_name} compares a type with Tensor; use isinstance ({code.co_filename})"
-        return None
+    def _prove(self, outermost: Any) -> None:
+        self._run()
+        if self._formats:
+            self._objects.texts()
+            self._run()
+        self._check_names()
+        self._check_containers()
+        self._check_hooks(outermost)
 
-    def place_of(self, value: Any) -> Place | None:
-        """As a last resort, this looks under attributes that no code names: `getattr` may have built the name."""
-        while id(value) not in self.found:
-            names = [name for name, waiting in self._waiting.items() if any(holder for _, holder in waiting)]
-            if not names or len(self.places) > 16 * _LONGEST:
-                return None
-            self._learn(names)
-            self._search()
-        return self.found[id(value)]
+    @property
+    def captured(self) -> set[int]:
+        """The ids of all that the function may reach otherwise than in the copies of its arguments."""
+        given = (place for place in self.places if place.parent and _is_copied(place.parent) and "[" in place.step)
+        return {id(place.value) for place in set(self.places).difference(given) if place.parent}
 
-    def side_effect(self, tensors: Collection[int]) -> str | None:
-        """Names a change that the function made and that matters to a later call. `tensors` has the ids it used.
-
-        A counter or a log, which the function adds to and never reads, does not matter. An attribute that it only
-        sets goes to `stores`.
-        """
-        if any(holder.changed_keys() for holder in self._generators):
-            return "the function draws random numbers from Python or NumPy"
-        in_use = {place for i in tensors if i in self.found for place in lineage(self.found[i])}
-        for holder in self._holders:
-            for key in holder.changed_keys():
-                child = holder.children.get(key)
-                name = child.name if child else key if isinstance(key, str) else holder.place.name
-                consumed = key not in holder.read()
-                loads, unseen = count_loads(self._code, name), key in holder.read_unseen
-                stored = holder.attributes and not loads and type(holder.read().get(key, MISSING)) in ATOMS
-                if holder.place.argument or consumed or child in in_use or loads > 1 or (key == "training" and loads):
-                    return f"the function changes {name or 'an argument'!r}, a Python object that outlives the call"
-                if stored:
-                    self.stores.append((holder.place, key, holder.read()[key]))
-                holder.place.tests = holder.place.tests[:1]
-                if child and not (stored and unseen):
-                    child.unsteady = True
-        return None
-
-    def restore(self) -> None:
-        """Undoes the function's changes, so that it can be run again as if for the first time."""
-        for holder in (*self._holders, *self._generators):
-            if holder.changed_keys():
-                holder.write(holder.before)
-
-    def put_back(self, place: Place, name: str) -> None:
-        """Undoes one of `stores`."""
-        before = next(holder.before for holder in self._holders if holder.place is place)
-        place.value[name] = before.get(name, place.value[name])
-
-    def _search(self) -> None:
-        while self._queue:
-            place = self._queue.popleft()
+    def _run(self) -> None:
+        while (place := self._search.next_place()) is not None:
             self.places.append(place)
-            value = place.value
-            if type(value) in ATOMS:
-                self._atom(place)
-            elif isinstance(value, (tuple, types.MethodType, types.BuiltinMethodType, slice)):
-                self._composite(place)  # these are made afresh all the time, so their identity means nothing
+            value, kind = place.value, type(place.value)
+            if kind in ATOMS:
+                place.require_equal()
+            elif kind in _PARTS:  # some are made afresh all the time, so their identity means nothing
+                self._parts(place)
+            elif kind is tuple:
+                self._sequence(place)
+            elif allowed.is_trusted(value):
+                place.require_same()
+                self._formats |= any(value is each for each in allowed.FORMATTERS)
             elif (first := self.found.setdefault(id(value), place)) is not place:
-                place.twin = first
-            elif isinstance(value, torch.Tensor):
-                self._tensor(place)
+                self._twin(place, first)
             else:
-                self._composite(place)
+                self._visit(place)
 
-    def _learn(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.names.add(name)
-            for place, _ in self._waiting.pop(name, ()):
-                if id(place) not in self._released:
-                    self._released.add(id(place))
-                    self._queue.append(place)
+    def _twin(self, place: Place, first: Place) -> None:
+        place.twin = first
+        if type(place.value) in (list, dict, OrderedDict, set):
+            self._containers.append(place)
+        if place.exposed and not first.exposed and not isinstance(place.value, (torch.Tensor, nn.Module)):
+            self.found[id(place.value)] = place  # so that its items count as exposed too
+            self._visit(place)
 
-    def _add(self, parent: Place, step: str, value: Any, name: str = "") -> Place:
-        self._queue.append(Place(parent, step, value, name))
-        return self._queue[-1]
-
-    def _atom(self, place: Place) -> None:
-        value = place.value
-        if value is None or type(value) in (bool, torch.dtype):
-            place.tests.append(("{0} is {1}", value))
-        elif type(value) in (float, complex):  # the text tells 0.0 from -0.0, and finds NaN equal to itself
-            exact = type(value) is float and value == value and value != 0
-            place.tests.append(("type({0}) is {1}", type(value)))
-            place.tests.append(("{0} == {1}", value) if exact else ("repr({0}) == {1}", repr(value)))
-        else:
-            place.tests += [("type({0}) is {1}", type(value)), ("{0} == {1}", value)]
-            if type(value) is str:
-                self._learn([value])  # it may be given to `getattr`
-
-    def _tensor(self, place: Place) -> None:
-        """Its layout is guarded elsewhere. These are the attributes that a user has put on it."""
-        attributes = vars(place.value) if type(place.value) in (torch.Tensor, torch.nn.Parameter) else {}
-        count = Place(place, "len(getattr({}, '__dict__', ()))", len(vars(place.value)), "hasattr")
-        self._when_named(count, None, also=["getattr"])
-        if attributes:
-            own = Place(place, "{}.__dict__", attributes)
-            self._attributes(own, "{}", attributes, self._hold(own, holders.mapping_access(attributes)))
-
-    def _composite(self, place: Place) -> None:
+    def _visit(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if issubclass(kind, (types.ModuleType, type, enum.Enum)):
-            place.tests.append(("{0} is {1}", value))
-            self._watch_generator(place, value)
-            if not isinstance(value, enum.Enum) and not is_library(value):
-                self._attributes(place, "{}.__dict__", vars(value), None)
-                for i, base in enumerate(getattr(value, "__bases__", ())):
-                    if not is_library(base):
-                        self._add(place, f"{{}}.__bases__[{i}]", base)
-            return
-        if kind is types.FunctionType:
-            return self._function(place)
-        if kind is types.BuiltinFunctionType and isinstance(value.__self__, (types.ModuleType, type, type(None))):
-            return place.tests.append(("{0} == {1}", value))
-        if place.parent or place.step == "fn":
-            place.tests.append(("type({0}) is {1}", kind))
-        for kinds, parts in _PARTS:
-            if issubclass(kind, kinds):
-                for part in parts:
-                    self._add(place, "{}" + part, eval("value" + part))
-                return
-        if str(kind.__module__).startswith("torch.fx.") and not isinstance(value, (torch.nn.Module, list, dict)):
-            return None  # a graph's records, such as its symbolic shapes: vast, and not read by the code that runs
-        if _is_consumed(value):
-            return self._consumed.append(place)
-        self._watch_generator(place, value)
-        if isinstance(value, (tuple, list, deque)):
+        if isinstance(value, torch.Tensor):
+            self._tensor(place)
+        elif kind is types.FunctionType:
+            self._function(place, False)
+        elif isinstance(value, allowed.Transparent):
+            place.require("type({0}) is {1}", kind)
+            self._search.add(place, f"{{}}.{value._inner}", getattr(value, value._inner))
+        elif isinstance(value, type):
+            place.require_same()
+            self._objects.callable_class(place)
+        elif kind is list:
             self._sequence(place)
-        elif isinstance(value, dict):
+        elif kind in (dict, OrderedDict):
             self._mapping(place)
-        elif isinstance(value, (set, frozenset)):
+        elif kind in (set, frozenset):
             self._set(place)
-        elif hasattr(kind, "tobytes") and hasattr(kind, "shape"):  # NumPy's arrays and scalars
-            contents = (value.dtype, value.shape, value.tobytes())
-            place.tests.append(("({0}.dtype, {0}.shape, {0}.tobytes()) == {1}", contents))
-            if value.shape and not value.dtype.hasobject:
-                self._hold(place, holders.array_access(value))
-        elif isinstance(value, (int, float, complex, str)):
-            place.tests.append(("{0} == {1}", value))
-        elif isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)) or not (
-            _has_dict(kind) or hasattr(kind, "__slots__")
-        ):
-            return place.tests.append(("{0} is {1} or {0} == {1}", value))
-        if kind not in (tuple, list, dict):
+        elif kind in allowed.CONTEXTS or kind is nn.attention.SDPBackend:
+            place.require_same()
+        elif isinstance(value, enum.Enum):
+            place.require_same()
+            self._objects.kind(place, kind)
+            self._search.add(place, "{}._value_", value._value_)
+            self._objects.attributes(place)
+        elif isinstance(value, (int, str, types.ModuleType)) or kind.__module__ == "builtins":
+            raise refusal(place, f"a {kind.__name__}")
+        else:
             self._object(place)
 
-    def _function(self, place: Place) -> None:
-        fn = place.value
-        place.tests.append(("{0}.__code__ is {1}", fn.__code__))
-        for i, (name, cell) in enumerate(zip(fn.__code__.co_freevars, fn.__closure__ or ())):
-            holder = self._hold(place, holders.cell_access(name, cell))
-            if holder.before[name] is not MISSING:
-                holder.children[name] = self._add(
-                    place, f"{{}}.__closure__[{i}].cell_contents", cell.cell_contents, name
-                )
-        if is_library(fn):
-            return
-        for part in ("__defaults__", "__kwdefaults__"):
-            if getattr(fn, part):
-                self._add(place, f"{{}}.{part}", getattr(fn, part))
-        if vars(fn):
-            own = Place(place, "{}.__dict__", vars(fn))
-            self._attributes(own, "{}", vars(fn), self._hold(own, holders.mapping_access(vars(fn))))
-        codes = list(bytecode.nested_code(fn.__code__))
-        self._code.update(codes)
-        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
-        self._learn([*names, *(text for code in codes for text in code.co_consts if type(text) is str)])
-        for module, name in bytecode.imported_data(codes):
-            self._add(self._modules, f"{{}}[{module!r}].__dict__[{name!r}]", vars(sys.modules[module])[name], name)
-        holder = self._hold(place, holders.mapping_access(fn.__globals__, bytecode.global_names(codes, fn.__globals__)))
-        for name, value in holder.before.items():
-            holder.children[name] = child = self._add(place, "{}.__globals__" + _item(name)[2:], value, name)
-            child.argument = False
-
-    def _sequence(self, place: Place) -> None:
-        items = place.value
-        place.tests.append(("len({0}) == {1}", len(items)))
-        if len(items) <= _LONGEST or place.argument:
-            children = {i: self._add(place, f"{{}}[{i}]", item) for i, item in enumerate(items)}
-            if not isinstance(items, tuple):
-                self._hold(place, holders.sequence_access(items)).children = children
-
-    def _set(self, place: Place) -> None:
-        items = place.value
-        place.tests.append(("len({0}) == {1}", len(items)))
-        if len(items) <= _LONGEST:
-            if all(type(item) in ATOMS or isinstance(item, (type, enum.Enum)) for item in items):
-                place.tests.append(("{0} == {1}", frozenset(items)))
-            else:
-                self._add(place, "tuple({})", tuple(items))
-            if isinstance(items, set):
-                self._hold(place, holders.set_access(items))
-
-    def _mapping(self, place: Place) -> None:
-        items = place.value
-        if len(items) > _LONGEST and not place.argument:
-            return place.tests.append(("len({0}) == {1}", len(items)))
-        holder = self._hold(place, holders.mapping_access(items))
-        computes = type(items).__getitem__ is not dict.__getitem__  # then the search reads that code instead
-        stored, view = (holder.before, "dict(dict.items({}))") if computes else (items, "{}")
-        if all(type(key) in (str, int) for key in stored):
-            same_keys = f"[*{view.format('{0}')}] == {{1}}"
-            place.tests.append((same_keys, [*stored]) if stored or computes else ("not {0}", None))
-            for key, value in holder.before.items():
-                step = f"dict.__getitem__({{}}, {_item(key)[3:-1]})" if computes else _item(key)
-                holder.children[key] = self._add(place, step, value, key if type(key) is str else "")
+    def _parts(self, place: Place) -> None:
+        value = place.value
+        place.require("type({0}) is {1}", type(value))
+        if _is_function_apply(value):
+            kind = self._search.keep(Place(place, "{}.__self__", value.__self__))
+            kind.require_same()
+            self._objects.autograd_function(kind)
+        elif type(value) is types.MethodType and type(value.__self__) in allowed.CONTEXTS:
+            self._search.add(place, "{}.__self__", value.__self__)
         else:
-            self._add(place, f"tuple({view})", tuple(stored))
-            values = self._add(place, f"tuple({view}.values())", tuple(stored.values()))
-            holder.children = dict.fromkeys(stored, values)
+            for part in _PARTS[type(value)]:
+                self._search.add(place, f"{{}}.{part}", getattr(value, part))
 
     def _object(self, place: Place) -> None:
-        value, kind = place.value, type(place.value)
-        if not is_library(kind):
-            self._add(place, "type({})", kind).argument = False
-        for base in kind.__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    self._when_named(Place(place, f"{{}}.{name}", getattr(value, name), name), None)
-        if not _has_dict(kind) or not isinstance(attributes := getattr(value, "__dict__", None), dict):
-            return
-        always: list[str] = ["__wrapped__"]
-        if isinstance(value, torch.nn.Module):
-            always += _MODULE.split()
-            self._module_kind(place)
-        if any(base.__module__ == "collections" for base in kind.__mro__):
-            always += ["data", "maps"]
-        bases = [base for base in kind.__mro__ if is_library(base) and base.__module__.startswith("torch.")]
-        bare = bases == [torch.nn.Module]  # so none of torch's code reads its numbers, such as a step that a loop sets
-        for name, attribute in attributes.items() if bases else ():  # code that is not searched may use any other
-            if (not name.startswith("_") or name == "_module") and not (bare and type(attribute) in (int, float)):
-                always.append(name)
-        own = self._add(place, "{}.__dict__", attributes)
-        self._queue.pop()
-        self.places.append(own)
-        own.tests += [("", None), ("len({0}) == {1}", len(attributes))]
-        holder = self._hold(own, holders.mapping_access(attributes))
-        holder.attributes, holder.read_unseen = True, always if is_library(kind) else ["training"]
-        is_record = dataclasses.is_dataclass(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
-        self._attributes(own, "{}", attributes, holder, always, _REFLECTION if is_record or bare else ())
+        if isinstance(place.value, tuple):
+            self._sequence(place)
+        self._objects.instance(place)
 
-    def _module_kind(self, place: Place) -> None:
-        """What torch itself runs for a module: the hooks on all modules, and a `forward` that may be patched."""
-        kind = type(place.value)
-        for name in () if self._module_kinds else _GLOBAL_HOOKS:
-            step = f"{{}}['torch.nn.modules.module'].{name}"
-            self._add(self._modules, step, getattr(torch.nn.modules.module, name), name)
-        if (
-            kind not in self._module_kinds
-            and is_library(kind)
-            and type(vars(kind).get("forward")) is types.FunctionType
-        ):
-            self._add(place, "type({}).forward", kind.forward).argument = False
-        self._module_kinds.add(kind)
+    def _tensor(self, place: Place) -> None:
+        """Its layout is guarded elsewhere."""
+        tensor = place.value
+        if nn.parameter.is_lazy(tensor):
+            raise NotYet("a parameter has yet to be made")
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise refusal(place, f"a {type(tensor).__name__}, which is a subclass of Tensor")
+        if not is_plain(tensor):
+            raise Untraceable("a tensor is sparse, quantised, nested or lazily conjugated")
+        self._tensors.append(place)
 
-    def _attributes(
-        self, owner: Place, step: str, attributes: Any, holder: Holder | None, always: Any = (), also: Any = ()
-    ) -> None:
-        """An attribute is followed if it is in `always`, or once code names it. For a number, `also` names it too."""
-        for name, value in list(attributes.items()):
-            if type(name) is str and (not name.startswith("__") or name in self.names or name in always):
-                place = Place(owner, step + _item(name)[2:], value, name)
-                if holder:
-                    holder.children[name] = place
-                self._when_named(place, holder, name in always, also if type(value) in ATOMS else ())
+    # Containers
 
-    def _when_named(self, place: Place, holder: Holder | None, now: bool = False, also: Any = ()) -> None:
-        if now or place.name in self.names or not self.names.isdisjoint(also):
-            self._queue.append(place)
+    def _container(self, place: Place) -> None:
+        items = place.value
+        if place.parent or place.step == "fn":
+            place.require("type({0}) is {1}", type(items))
+        if len(items) > _LONGEST and not place.argument:
+            raise refusal(place, f"a container of more than {_LONGEST} items")
+        if not isinstance(items, (tuple, frozenset)) and not _is_copied(place):
+            self._containers.append(place)
+
+    def _sequence(self, place: Place) -> None:
+        self._container(place)
+        place.require("len({0}) == {1}", len(place.value))
+        for i in range(len(place.value)):
+            self._search.item(place, i)
+
+    def _mapping(self, place: Place) -> None:
+        self._container(place)
+        keys = [*place.value]
+        if all(type(key) is str for key in keys):
+            place.require("[*{0}] == {1}" if keys else "not {0}", keys)
+            for key in keys:
+                self._search.item(place, key)
         else:
-            self._waiting[place.name].append((place, holder))
-            for name in also:
-                self._waiting[name].append((place, None))
+            self._check_keys(place)
+            self._search.add(place, "tuple({})", tuple(keys))
+            self._search.add(place, "tuple({}.values())", tuple(place.value.values()))
 
-    def _hold(self, place: Place, access: Access) -> Holder:
-        self._holders.append(Holder(place, *access))
-        return self._holders[-1]
+    def _set(self, place: Place) -> None:
+        self._container(place)
+        self._check_keys(place)
+        self._search.add(place, "tuple({})", tuple(place.value))
 
-    def _watch_generator(self, place: Place, value: Any) -> None:
-        if access := holders.generator_access(value):
-            self._generators.append(Holder(place, *access))
+    def _check_keys(self, place: Place) -> None:
+        if not all(map(_is_plain_key, place.value)):
+            raise refusal(place, "a container whose keys are objects")
+
+    # Code
+
+    def _function(self, place: Place, owns_first: bool) -> None:
+        fn = place.value
+        if type(fn) is not types.FunctionType:
+            raise refusal(place, f"a {type(fn).__name__}")
+        if allowed.is_layer_method(fn):  # a module's `forward`, which is followed from its class
+            if fn.__name__ != "forward":
+                raise refusal(place, f"the method {fn.__qualname__}")
+            return place.require_same()
+        place.require("{0}.__code__ is {1}", fn.__code__)
+        if allowed.is_context_decorator(fn):
+            for name in fn.__code__.co_freevars:
+                self._search.queue.append(self._cell(place, name))
+            return None
+        reading = self._read(fn.__code__, owns_first)
+        for part in ("__defaults__", "__kwdefaults__"):
+            if getattr(fn, part):
+                self._search.add(place, f"{{}}.{part}", getattr(fn, part), exposed=True)
+        if vars(fn) or reading.probed:
+            self._objects.attributes(place)
+        for chain in reading.chains:
+            self._chain(place, chain)
+        return None
+
+    def _read(self, code: types.CodeType, owns_first: bool) -> bytecode.Reading:
+        reading = bytecode.read(code)
+        if reading.obstacle:
+            raise Unproven(reading.obstacle)
+        if reading.sets_on_first and not owns_first:
+            raise Unproven(f"{code.co_name} sets the attribute {reading.sets_on_first!r} ({code.co_filename})")
+        self.compares |= reading.compares
+        self._formats |= reading.formats
+        self._writes_containers |= reading.writes_containers
+        self._passes_first |= reading.passes_first and code.co_varnames[0] == "self"
+        self._search.learn(reading.attributes)
+        self._search.learn(reading.probed, probed=True)
+        return reading
+
+    def _cell(self, function: Place, name: str) -> Place:
+        number = function.value.__code__.co_freevars.index(name)
+        try:
+            value = function.value.__closure__[number].cell_contents
+        except ValueError:
+            raise Unproven(f"the variable {name!r} has no value yet") from None
+        return _exposed(Place(function, f"{{}}.__closure__[{number}].cell_contents", value, name))
+
+    def _global(self, function: Place, name: str) -> Place:
+        variables = function.value.__globals__
+        if function.step == "fn" or function.argument or id(variables) not in self._namespaces:
+            self._namespaces[id(variables)] = self._step(function, "{}.__globals__", variables, "")
+        elif self._steps.get((id(function), "{}.__globals__")) is None:
+            self._step(function, "{}.__globals__", variables, "").twin = self._namespaces[id(variables)]
+        namespace = self._namespaces[id(variables)]
+        if name in variables:
+            return self._step(namespace, f"{{}}[{literal(name)}]", variables[name], name)
+        if not hasattr(builtins, name):
+            raise Unproven(f"the name {name!r} is not defined")
+        if (test := (f"{literal(name)} not in {{0}}", None)) not in namespace.tests:
+            namespace.tests.append(test)
+        return constant(getattr(builtins, name), name)
+
+    def _step(self, parent: Place, step: str, value: Any, name: str) -> Place:
+        """The one place for this step. It is listed, and not searched."""
+        if (id(parent), step) not in self._steps:
+            place = self._steps[id(parent), step] = self._search.keep(_exposed(Place(parent, step, value, name)))
+            place.argument = False
+        return self._steps[id(parent), step]
+
+    def _chain(self, function: Place, chain: Chain) -> None:
+        """Goes through Python modules and classes by the attributes as written, so that it never holds one whole."""
+        if chain.is_global:
+            place = self._global(function, chain.name)
+        else:
+            cell = self._cell(function, chain.name)
+            place = self._step(function, cell.step, cell.value, chain.name)
+        rest = list(chain.attributes)
+        while rest and _is_namespace(place.value, rest[0]):
+            name = rest.pop(0)
+            place = self._step(place, f"{{}}.{name}", getattr(place.value, name), name)
+        self._search.learn(rest)
+        if chain.only_named and isinstance(place.value, type) and type(place.value) is type:
+            place.require_same()
+        elif (id(place), "") not in self._steps:
+            self._steps[id(place), ""] = place
+            self._search.queue.append(place)
+
+    # What can only be judged at the end
+
+    def _check_names(self) -> None:
+        names = [name for name, by_user in self._search.names.items() if by_user]
+        for name in names:
+            patch = vars(torch.Tensor).get(name)
+            if name.startswith("__") or name in _ESCAPES or (callable(patch) and not allowed.is_trusted(patch)):
+                raise Unproven(f"the function uses the attribute {name!r}")
+        for place in self._tensors:
+            attributes = vars(place.value)
+            if own := [name for name in names if name in attributes or name in self._search.probed]:
+                self._tensor_attributes(place, own)
+
+    def _tensor_attributes(self, place: Place, names: list[str]) -> None:
+        attributes = self._search.keep(Place(place, "{}.__dict__", vars(place.value)))
+        for name in names:
+            if name == "value" or type(attributes.value.get(name)) not in ATOMS:  # a proxy has a `value` of its own
+                raise refusal(place, f"a tensor whose attribute {name!r} the function may read")
+            if name in attributes.value:
+                self._search.keep(
+                    Place(attributes, f"{{}}[{literal(name)}]", attributes.value[name], name)
+                ).require_equal()
+            else:
+                attributes.require(f"{literal(name)} not in {{0}}")
+
+    def _check_containers(self) -> None:
+        """Which object an instruction writes to is not known, so no code may write while any container is in reach."""
+        names = (name for name, by_user in self._search.names.items() if by_user)
+        if self._writes_containers or any(map(bytecode.may_write_container, names)):
+            for place in (*self._containers, *self._objects.may_be_written):
+                if place.exposed and place.step not in ("{}.keywords", "{}.__kwdefaults__"):
+                    raise refusal(place, f"a {type(place.value).__name__}, which the function may write to")
+
+    def _check_hooks(self, outermost: Any) -> None:
+        """The hooks of the module whose method this is have run before the call, unless it calls itself."""
+        twins = {id(place.value) for place in self.places if place.twin}
+        for namespace in self._objects.modules:
+            module = namespace.parent and namespace.parent.value
+            if module is outermost and not self._passes_first and id(module) not in twins:
+                continue
+            if any(namespace.value[name] for name in allowed.HOOKS) or any(torch_hooks.global_module_hooks()):
+                raise refusal(namespace, f"a {type(module).__name__} that has hooks")
+            namespace.require(f"not ({' or '.join(f'{{0}}[{name!r}]' for name in allowed.HOOKS)})")
+        if self._objects.modules:
+            for hooks in torch_hooks.global_module_hooks():
+                self._search.keep(constant(hooks)).require("(not {0}) is {1}", not hooks)
+
+
+def _exposed(place: Place) -> Place:
+    place.exposed = True
+    return place
+
+
+def _is_copied(place: Place) -> bool:
+    """Whether it is an argument, or lies in one behind plain containers only. A trace is given copies of those."""
+    parent = place.parent
+    plain = type(place.value) in (tuple, list, dict) or hasattr(place.value, "_fields")
+    return plain and (place.argument if parent is None else place.step.startswith("{}[") and _is_copied(parent))
+
+
+def _is_plain_key(key: Any) -> bool:
+    return all(map(_is_plain_key, key)) if type(key) is tuple else type(key) in ATOMS or isinstance(key, enum.Enum)
+
+
+def _is_function_apply(value: Any) -> bool:
+    return getattr(value, "__func__", None) is vars(torch.autograd.Function)["apply"].__func__
+
+
+def _is_namespace(value: Any, name: str) -> bool:
+    """Whether it is a Python module or a class that has this attribute, and gives it without running a user's code."""
+    if isinstance(value, type):
+        members = [vars(base)[name] for base in value.__mro__ if name in vars(base)]
+        plain = type(value).__module__.partition(".")[0] in ("builtins", "abc", "enum", "torch", "pybind11_builtins")
+        special = members and hasattr(type(members[0]), "__get__") and type(members[0]).__module__ != "builtins"
+        return plain and hasattr(value, name) and (not special or isinstance(getattr(value, name), enum.Enum))
+    if torch_hooks.is_operator_namespace(value):
+        return hasattr(value, name)
+    return isinstance(value, types.ModuleType) and name in vars(value)

@@ -5,7 +5,7 @@ Model code that finds itself traced builds the mask which it would otherwise lea
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,16 +16,23 @@ from prims.sizes import is_symbolic
 from refs.torch_hooks import without_dispatch
 from refs.tracing import mask_structure
 
-if TYPE_CHECKING:
-    from refs.tracing.recorder import Recorder
-
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LARGEST = 2**28  # elements of a mask that is computed while tracing
 _attend: Any = torch.nn.functional.scaled_dot_product_attention
 _ALIGNMENT = 16  # elements, between the rows of a mask that the GPU's kernels read
 
 
-def _is_causal(recorder: "Recorder", node: Node) -> bool | None:
+class Recording(Protocol):
+    """What this needs of the recorder."""
+
+    masks: dict[Node, bool | None]
+
+    def node(self, value: Any) -> Node: ...
+
+    def constant_value(self, node: Node) -> torch.Tensor | None: ...
+
+
+def _is_causal(recorder: Recording, node: Node) -> bool | None:
     """False for a mask that hides nothing, and None for one that has to stay."""
     if any(is_symbolic(step.args) for step in ancestors([node])):
         with without_dispatch(), torch._C.DisableTorchFunction():
@@ -62,7 +69,7 @@ def _aligned(mask: Any, query: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT))[..., :length]
 
 
-def attention(recorder: "Recorder", args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+def attention(recorder: Recording, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """`scaled_dot_product_attention` on proxies."""
     named = dict(zip(_NAMES, args)) | kwargs
     tensors: list[Any] = [named.get(name) for name in _NAMES[:3]]
@@ -72,7 +79,7 @@ def attention(recorder: "Recorder", args: tuple, kwargs: dict[str, Any]) -> torc
         return _with_least_mask(recorder, named)
 
 
-def _with_least_mask(recorder: "Recorder", named: dict[str, Any]) -> torch.Tensor:
+def _with_least_mask(recorder: Recording, named: dict[str, Any]) -> torch.Tensor:
     """The result has the strides that it would have had with the mask."""
     query, key, mask = named["query"], named["key"], named.get("attn_mask")
     if not isinstance(mask, torch.Tensor) or mask.ndim != 4:

@@ -31,14 +31,6 @@ class Proxy(torch.Tensor):
         with without_dispatch():
             self.data = Proxy.of(value, self.is_inference())
 
-    def attributes(self) -> dict[str, Any]:
-        """Those that a user has put on it."""
-        return _attributes(self)
-
-    def has_attributes_of(self, tensor: torch.Tensor) -> bool:
-        mine, theirs = _attributes(self), _attributes(tensor)
-        return all(name in theirs and theirs[name] is value for name, value in mine.items())
-
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} got a tensor that has no data: it belongs to a trace, and was used outside it")

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import os
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 import prims
 from prims.graph import Node, Origin, ancestors
+from prims.library import LIBRARY_PRIMS
 from prims.prim import Kind, Prim, Spec, substitute
 from prims.sizes import Symbolic
 from prims.sizes.symint import to_torch
@@ -39,6 +39,7 @@ from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
 from refs.tracing.symbolic_calls import with_own_sizes
+from refs.tracing.torch_hooks import pop_mode, push_mode, saving_is_hooked
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
 aten, Tensor = torch.ops.aten, torch.Tensor
@@ -47,11 +48,12 @@ LARGEST_GRAPH = 200_000  # prims; it takes seconds to trace that many
 
 _READS = "tolist numpy __array__ __dlpack__ __repr__ __format__ __reduce_ex__ __deepcopy__ apply_ map_ map2_"
 _MEMORY = "data_ptr const_data_ptr untyped_storage storage is_set_to share_memory_ is_shared is_pinned"
+_HOOKS = "register_hook retain_grad register_post_accumulate_grad_hook"
 _REFUSED: dict[Any, str] = {
     **{getattr(Tensor, name): f"Tensor.{name} reads a tensor's data" for name in _READS.split()},
     **{getattr(Tensor, name, None): f"Tensor.{name} looks at a tensor's memory" for name in _MEMORY.split()},
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), "backward() is called"),
-    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), "a hook is put on a tensor's gradient"),
+    **{getattr(Tensor, name): "a hook is put on a tensor's gradient" for name in _HOOKS.split()},
     **dict.fromkeys((Tensor.grad.__get__, Tensor.grad.__set__), "a tensor's .grad is used"),  # type: ignore[union-attr]
     Tensor.data.__set__: "a tensor's .data is assigned",  # type: ignore[attr-defined]
     Tensor._base.__get__: "a view's base is used",  # type: ignore[union-attr]
@@ -63,6 +65,7 @@ _NOT_THE_USER = (
     os.path.join(os.path.dirname(torch.__file__), ""),
     contextlib.__file__,
 )
+_CONVERT = torch.nn.Module._apply.__code__.co_filename
 _DEMO = os.path.join(_ROOT, "nvprims", "tools", "demo.py")  # it stands for a user's code
 
 
@@ -71,8 +74,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense_memory(tensor)
 
 
-def _user_line() -> str:
-    frame: Any = sys._getframe(2)
+def user_line() -> str:
+    frame: Any = sys._getframe(1)
     while frame is not None and (name := frame.f_code.co_filename).startswith(_NOT_THE_USER) and name != _DEMO:
         frame = frame.f_back
     return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -93,7 +96,6 @@ class Recorder(Tracer):
         self.has_symbols = False
         self.masks: dict[Node, bool | None] = {}  # what is known of each attention mask
         self.given: dict[int, Input] = {}  # the caller's tensors, by id
-        self.proxies: list[weakref.ref[Proxy]] = []  # all that were made
         self.refusal: str | None = None  # stays set even if the traced code catches the exception
         self.location: str | None = None  # the user's line, where the stack does not show it
         self.in_backward = False
@@ -101,6 +103,8 @@ class Recorder(Tracer):
         self.sees_leaves = False  # whether the code could tell which inputs are leaves of autograd's graph
         self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
         self.read: set[Node] = set()
+        self.assumptions: dict[Any, tuple[tuple[Node, ...], Any]] = {}  # tests that the values of inputs must pass
+        self.eager_draws = False  # whether PyTorch makes all draws but dropout's, so that they are eager's
         self.variable: tuple[float, Traced] | None = None  # a float that the next call should take as this input
         self.draws: dict[tuple, Node] = {}  # the nodes that use the random generator
         self._reals: dict[int, torch.Tensor] = {}  # by the id of the proxy
@@ -119,13 +123,13 @@ class Recorder(Tracer):
             raise Untraceable(self.refusal)
 
     def release(self) -> None:
-        """Lets go of every tensor, so that a proxy still alive is one that the traced code kept."""
+        """Lets go of every tensor, and leaves the generator where checkpointing found it."""
         self.given, self._reals, self.tensors = {}, {}, []
         if self._generator_states and torch.equal(torch.get_rng_state(), self._generator_states[-1]):
             torch.set_rng_state(self._generator_states[0])
 
     def refuse(self, reason: str) -> NoReturn:
-        line = self.location or _user_line()
+        line = self.location or user_line()
         self.refusal = self.refusal or (f"{reason} ({line})" if line else reason)
         raise Untraceable(self.refusal)
 
@@ -142,22 +146,22 @@ class Recorder(Tracer):
             value = self.input(tensor, self.symbolic_specs.get(id(tensor)))
             known = self.given[id(tensor)] = Input(tensor, *stand_in(tensor, value), self.inputs[-1])
             self._reals[id(known.proxy)] = tensor
-            self.proxies.append(weakref.ref(known.proxy))
         return known.proxy
 
     def is_given(self, proxy: Proxy) -> bool:
         return id(proxy) in self._reals
 
     def wrap(self, value: Traced, inference: bool | None = None) -> Proxy:
-        proxy = Proxy.of(value, inference)
-        self.proxies.append(weakref.ref(proxy))
-        return proxy
+        return Proxy.of(value, inference)
 
     def add(self, prim: Prim, args: tuple) -> Node:
         if not _draws(prim, args):
             return super().add(prim, args)
-        # Checkpointing replays random numbers by rewinding the generator. So each draw moves the generator, and
-        # a draw from a state seen before is the same draw.
+        if not saving_is_hooked():  # other threads draw from the generator, so it is left alone where it can be
+            node = self.draws[len(self.draws),] = super().add(prim, args)
+            return node
+        # Checkpointing replays random numbers by rewinding the generator. So each draw in it moves the generator,
+        # and a draw from a state seen before is the same draw.
         state = torch.get_rng_state()
         key = (bytes(state.tolist()), args if prim is prims.seed else args[0])
         torch.rand((), device="cpu")
@@ -204,7 +208,7 @@ class Recorder(Tracer):
         if self.in_backward:
             location = self._locations.get(backward_call_number(), "")
         else:
-            location = _user_line() if self.location is None else self.location
+            location = user_line() if self.location is None else self.location
             self._locations.setdefault(forward_call_number(), location)
         self.origin = Origin(str(op), location)
         if len(self._known) > LARGEST_GRAPH:
@@ -270,6 +274,8 @@ class Recorder(Tracer):
             self.freeze(args[0], copy)
             return copy
         function, reason = lookup(op), "it has no ref"
+        if self.eager_draws and _is_own_draw(op, args):
+            function, reason = None, "the mode draws eager's random numbers"
         if function is not None:
             try:
                 return self.run(function, *args, **kwargs)
@@ -297,6 +303,13 @@ def _draws(prim: Prim, args: tuple) -> bool:
     return prim is not prims.attention or bool(named.get("dropout_p"))
 
 
+def _is_own_draw(op: OpOverload, args: tuple) -> bool:
+    """Whether a kernel would draw other numbers for it than eager does."""
+    if torch.Tag.nondeterministic_seeded not in op.tags or op.overloadpacket.__name__ in LIBRARY_PRIMS:
+        return False
+    return op is not aten.native_dropout.default or args[0].device.type != "cuda"
+
+
 @functools.cache
 def _view_of_in_place(op: OpOverload) -> OpOverload | None:
     """For example `t` for `t_`."""
@@ -322,6 +335,13 @@ class _Operators(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import Dynamo, which takes longer than a whole compile
 
+    def __enter__(self) -> "_Operators":
+        push_mode(self)  # and no more, as torch would also set flags that all threads share
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        pop_mode(None)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
@@ -344,6 +364,8 @@ class _Functions(TorchFunctionMode):
         recorder = self.recorder
         if func in _REFUSED:
             recorder.refuse(_REFUSED[func])
+        if sys._getframe(1).f_code.co_filename == _CONVERT:  # as `module.float()` does, before it writes
+            recorder.refuse("the function converts a module")
         if func in (torch.tensor_split, Tensor.tensor_split) and any(
             isinstance(indices, Tensor) and indices.ndim for indices in (*args[1:], *(kwargs or {}).values())
         ):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import nvprims.calls.jitted
+import nvprims.calls.cache
 
 
 @pytest.fixture(autouse=True)
@@ -17,14 +17,14 @@ def reports(monkeypatch):
     """One report for each trace."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    made, original = [], nvprims.calls.jitted.compile_call
+    made, original = [], nvprims.calls.cache.compile_call
 
     def spy(*args):
         compiled = original(*args)
         made.append(compiled.report)
         return compiled
 
-    monkeypatch.setattr(nvprims.calls.jitted, "compile_call", spy)
+    monkeypatch.setattr(nvprims.calls.cache, "compile_call", spy)
     return made
 
 
@@ -132,7 +132,7 @@ def test_a_trace_that_stops_inside_a_context_leaves_it(reports):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_close(compiled(fn, fullgraph=True)(x), fn(x))
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    assert "depends on a tensor's data" in reports[0].fallbacks[0].reason
+    assert reports[0].fallbacks[0].operation == "aten.mm.default"
 
 
 def test_other_higher_order_operators_give_eager_s_results():

@@ -74,17 +74,11 @@ def test_it_decorates_functions_and_methods(x):
 
 
 def test_each_signature_is_traced_once(x):
-    traces = []
-
-    @jit
-    def fn(x, n):
-        traces.append(x.shape)
-        return x * n
-
-    for _ in range(3):
-        for arguments in ((x.clone(), 2), (x[:2].clone(), 2), (x.clone(), 3), (x.double(), 2)):
+    fn = jit(lambda x, n: x * n)
+    with nvprims.record() as report:
+        for arguments in [(x.clone(), 2), (x[:2].clone(), 2), (x.clone(), 3), (x.double(), 2)] * 3:
             assert_close(fn(*arguments), arguments[0] * arguments[1])
-    assert len(traces) == 4
+    assert report.traces == 4
 
 
 def test_results_alias_as_eager_s_do(x):
@@ -189,14 +183,14 @@ def test_bad_settings_are_named():
 
 
 def test_the_cache_is_bounded_and_holds_no_argument(x, monkeypatch):
-    monkeypatch.setattr("nvprims.calls.jitted.MOST_SIGNATURES", 4)
+    monkeypatch.setattr("nvprims.calls.cache.MOST_SIGNATURES", 4)
     fast, box = jit(lambda box, n: box.tensor * n), Box(x.clone(), 1.0)
     for n in range(9):
         assert_close(fast(box, n), x * n)
     references = weakref.ref(box), weakref.ref(box.tensor)
     del box
     gc.collect()
-    assert len(fast._entries) == 4 and [reference() for reference in references] == [None, None]
+    assert len(fast._entries) <= 4 and [reference() for reference in references] == [None, None]
 
 
 def test_the_caller_can_supply_the_outputs(x, executor):

@@ -1,0 +1,128 @@
+"""Makes a function out of some consecutive nodes of a graph that Dynamo captured, to be traced or run as it is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+from torch.nn.attention import sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from nvprims import torch_hooks
+from nvprims.backend import floats, nodes
+from nvprims.capture.trace import current_recorder
+from refs.core.value import Untraceable
+from refs.tracing.recorder import Recorder
+
+
+def _checkpointed(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
+    return checkpoint(body, *args, use_reentrant=False)
+
+
+def _inlined(body: Callable[..., Any], identifier: Any, *args: Any) -> Any:
+    return body(*args)
+
+
+def _called(body: Callable[..., Any], *args: Any) -> Any:
+    return body(*args)
+
+
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
+_PLAIN_EQUIVALENTS = {
+    "tag_activation_checkpoint": _checkpointed,
+    "wrap_activation_checkpoint": _checkpointed,
+    "invoke_subgraph": _inlined,
+    "wrap": _called,
+}
+
+
+def simplify(graph: GraphModule) -> None:
+    """Spells with plain functions what only Dynamo and Inductor have a use for."""
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _PLAIN_EQUIVALENTS:
+                    node.target = _PLAIN_EQUIVALENTS[nodes.name_of(node)]
+                elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
+                    node.target = _multiply_add
+            module.recompile()
+
+
+class Captured:
+    """Takes the values of `inputs`. Returns those of `outputs`, or the graph's result if `body` ends in its output."""
+
+    def __init__(self, graph: GraphModule, body: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]):
+        self.__qualname__ = "the captured graph"
+        self.graph, self.body, self.inputs, self.outputs = graph, body, inputs, outputs
+        self.examples = [nodes.example_of(node) for node in inputs]
+        self.stopped_at: Node | None = None  # where the latest trace failed, unless it got through all the nodes
+        self._interpreter = _Interpreter(graph, garbage_collect_values=False)
+
+    def __call__(self, *values: Any) -> Any:
+        interpreter = self._interpreter.started(dict(zip(self.inputs, values)), current_recorder())
+        if interpreter.recorder is None:
+            return self._run(interpreter)
+        with _contexts_closed(interpreter):
+            return floats.read(self._run(interpreter), interpreter.recorder)
+
+    def _run(self, interpreter: "_Interpreter") -> Any:
+        for node in self.body:
+            self.stopped_at = node
+            interpreter.env[node] = interpreter.run_node(node)
+        self.stopped_at = None
+        if self.body[-1].op == "output":
+            return interpreter.env[self.body[-1]]
+        return tuple([interpreter.env[node] for node in self.outputs])
+
+
+@contextmanager
+def _contexts_closed(interpreter: "_Interpreter") -> Iterator[None]:
+    """A graph's contexts are pairs of calls and not `with` blocks, so a trace that stops half way closes them here."""
+    switches = sdpa_kernel(torch_hooks.attention_kernels()), torch.set_grad_enabled(torch.is_grad_enabled())
+    with switches[0], switches[1], torch_hooks.transforms_unwound():
+        try:
+            yield
+        finally:
+            for context in reversed(interpreter.contexts):
+                context.__exit__(None, None, None)
+
+
+class _Interpreter(Interpreter):
+    recorder: Recorder | None
+    contexts: list[Any]
+
+    def started(self, values: dict[Node, Any], recorder: Recorder | None) -> "_Interpreter":
+        """A copy for one run, as threads share the original."""
+        run = object.__new__(_Interpreter)
+        vars(run).update(vars(self), env=values, recorder=recorder, contexts=[])
+        return run
+
+    def run_node(self, node: Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if self.recorder is None:
+            return getattr(self, node.op)(node.target, args, kwargs)
+        self.recorder.location = nodes.location_of(node)
+        value = self._trace(node, args, kwargs, self.recorder)
+        if self.recorder.refusal:  # the node's own code has caught it
+            raise Untraceable(self.recorder.refusal)
+        if nodes.name_of(node) in nodes.OPENERS:
+            self.contexts.append(value)
+        elif nodes.name_of(node) in nodes.OPENERS.values():
+            self.contexts.pop()
+        return value
+
+    def _trace(self, node: Node, args: Any, kwargs: Any, recorder: Recorder) -> Any:
+        if node.target == "item" and (number := floats.changing_float(args[0], recorder)) is not None:
+            return number
+        if node.op == "call_function":
+            function: Any = node.target
+        else:
+            function = lambda *args, **kwargs: getattr(self, node.op)(node.target, args, kwargs)  # noqa: E731
+        return floats.call(node.target, function, args, kwargs, recorder)
+
+    def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return tuple(args[0]) if isinstance(args[0], list) else args[0]

@@ -1,0 +1,101 @@
+"""Sorts the nodes of a graph that Dynamo captured: what computes, what sets up a context, and what has an effect.
+
+A node may be traced only if it is seen to compute a tensor or a number. Any other is taken for an effect, which PyTorch
+runs in its place on every call. That covers whichever way a release spells a stream wait, a seed or a setting.
+"""
+
+import math
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from nvprims import torch_hooks
+from refs.torch_hooks import tree_leaves
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (*_NUMBERS, torch.Tensor, type(None), str, slice, type(...), torch.dtype, torch.device, torch.layout)
+_ARITHMETIC = (operator.add.__module__, math.__name__, "builtins")
+_CHECKS = ("_assert", "_check", "_functional_assert", "sym_constrain")
+
+# Each opens a context that a later node closes, and that node takes its result.
+OPENERS = {"_enter_autocast": "_exit_autocast", "_enter_inference_mode": "_exit_inference_mode"}
+# Each sets a switch of the thread, whatever it was before.
+SWITCHES = ("_set_grad_enabled", "_sdpa_kernel")
+# These make up `torch.func`'s transforms. All between the two ends of one is traced together, or not at all.
+_TRANSFORM_STARTS = ("_increment_nesting", "_enter_dual_level", "_saved_tensors_hooks_disable")
+_TRANSFORM_ENDS = ("_decrement_nesting", "_exit_dual_level", "_saved_tensors_hooks_enable")
+_TRANSFORM_STEPS = (
+    *("lazy_load_decompositions", "set_inplace_requires_grad_allowed", "_set_fwd_grad_enabled"),
+    *("_maybe_load_decompositions", "pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
+)
+_HELPERS = (*OPENERS, *OPENERS.values(), *SWITCHES, *_TRANSFORM_STEPS, "_backend_from_string")
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def location_of(node: Node) -> str:
+    """The user's line: the innermost that is not torch's own, if there is one."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(torch_hooks.TORCH_FOLDER)]
+    return ":".join((own or frames)[-1]) if frames else ""
+
+
+def example_of(node: Node) -> Any:
+    """What Dynamo expects the node to give: a fake tensor whose symbolic sizes say which dims vary, or the like."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def stream_of(node: Node) -> int | None:
+    """Dynamo's number for the stream of the `with` block that the node was in."""
+    return node.meta.get("custom", {}).get("stream")
+
+
+def gives_tensors(node: Node) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(example_of(node)))
+
+
+def is_object(node: Node) -> bool:
+    """Whether its value is a stream, an event, a generator or the like."""
+    return not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(example_of(node)))
+
+
+def transform_depth_change(node: Node) -> int:
+    return name_of(node).endswith(_TRANSFORM_STARTS) - name_of(node).endswith(_TRANSFORM_ENDS)
+
+
+def is_helper(node: Node) -> bool:
+    """Whether it only sets up how other nodes compute."""
+    return node.op == "call_function" and (name_of(node) in _HELPERS or transform_depth_change(node) != 0)
+
+
+def is_float(node: Node) -> bool:
+    """Whether it is a changing float of the caller's, or arithmetic on such. Each piece computes those for itself."""
+    if node.op == "placeholder" or not isinstance(example_of(node), torch.SymFloat):
+        return False
+    if node.target == "item":
+        source = node.all_input_nodes[0]
+        return source.op == "placeholder" and torch_hooks.stands_for_float(source)
+    return getattr(node.target, "__module__", None) in _ARITHMETIC and all(map(is_float, node.all_input_nodes))
+
+
+def is_effect(node: Node) -> bool:
+    if node.op in ("placeholder", "get_attr", "output") or is_helper(node):
+        return False
+    name, operands = name_of(node), node.all_input_nodes
+    if getattr(node.target, "namespace", None) in ("streams", "profiler") or str(node.target).startswith("streams."):
+        return True
+    if is_object(node) or any(is_object(each) and each.op != "get_attr" and not is_helper(each) for each in operands):
+        return True
+    if "rng_state" in name or name in ("manual_seed", "seed"):
+        return True
+    if gives_tensors(node) or getattr(node.target, "__module__", None) in _ARITHMETIC or name.startswith(_CHECKS):
+        return False
+    if any(map(gives_tensors, operands)):  # an update in place, or a question about a shape
+        return False
+    return not (operands and isinstance(example_of(node), (*_NUMBERS, tuple)))

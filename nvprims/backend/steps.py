@@ -1,0 +1,98 @@
+"""The steps of a cut graph: pieces that are traced and fused, and calls that are left to PyTorch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch.fx import Node
+
+from executors import events
+from executors.options import Options
+from executors.program import Fallback, Unsupported
+from nvprims import torch_hooks
+from nvprims.backend.captured import Captured
+from nvprims.backend.session import Rehearsal
+from nvprims.calls.cache import Entries
+from nvprims.calls.entry import TraceFailed, compile_call
+from nvprims.calls.fallbacks import report_of
+from nvprims.calls.lock import compiling
+from nvprims.capture.guards import MISS
+from nvprims.capture.places import Unproven
+from nvprims.reporting.report import Report
+from refs.core.value import Untraceable
+
+
+class Step(Protocol):
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+    def __call__(self, *values: Any) -> Any: ...
+
+    def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
+        """Adds what it would run to the rehearsal, and returns a function that runs it."""
+
+    @property
+    def report(self) -> Report: ...
+
+
+class MustCut(Exception):
+    """A piece cannot be traced as it is. Nothing of it has run."""
+
+    def __init__(self, node: Node | None, reason: str) -> None:
+        """`node` is None if no one node is to blame."""
+        self.node, self.reason = node, reason
+
+
+class Piece(Entries):
+    def __init__(self, captured: Captured, options: Options) -> None:
+        super().__init__(options, from_dynamo=True)
+        self.captured, self.inputs, self.outputs = captured, captured.inputs, captured.outputs
+
+    def __call__(self, *values: Any) -> Any:
+        result = self._latest(self.captured, values, {})
+        return self._search(values) if result is MISS else result
+
+    @torch_hooks.hidden_from_dynamo
+    def _search(self, values: tuple) -> Any:
+        if torch_hooks.interception():
+            return self.captured(*values)
+        if (result := self._run_cached(self.captured, values, {}, None)) is not MISS:
+            return result
+        return self._or_cut(lambda: self._run_new(self.captured, values, {}, None))
+
+    def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
+        with compiling():
+            call = self.captured, tuple(values), {}
+            compiled = self._or_cut(lambda: compile_call(*call, self._options, True, rehearsal.traces.append))
+        rehearsal.reports.append(compiled.report)
+        return lambda: compiled.entry(*call)
+
+    def _or_cut(self, compile: Callable[[], Any]) -> Any:
+        try:
+            return compile()
+        except (Unproven, Untraceable, TraceFailed) as refusal:
+            raise MustCut(self.captured.stopped_at, str(refusal)) from refusal
+
+    @property
+    def report(self) -> Report:
+        return self._report
+
+
+class Eager:
+    """With no `fallback`, it computes nothing that a kernel could."""
+
+    def __init__(self, captured: Captured, fallback: Fallback | None, options: Options) -> None:
+        if fallback and options.refuses(fallback.library):
+            where = f" ({fallback.location})" if fallback.location else ""
+            raise Unsupported(f"a strict run cannot leave {fallback.operation} to PyTorch: {fallback.reason}{where}")
+        self.run: Callable[..., Any] = captured
+        self.inputs, self.outputs, self.fallback = captured.inputs, captured.outputs, fallback
+        self.report = report_of(fallback) if fallback else Report()
+
+    def __call__(self, *values: Any) -> Any:
+        if self.fallback and events.listeners:
+            events.fell_back(self.fallback)
+        return self.run(*values)
+
+    def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
+        rehearsal.reports.append(self.report)
+        return lambda: self.run(*values)

@@ -1,0 +1,87 @@
+"""A call is served by a cached entry only if that entry's guards hold; else it is traced."""
+
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from executors.cache import BoundedCache
+from executors.options import Options
+from nvprims.calls.entry import Compiled, compile_call
+from nvprims.calls.lock import compiling
+from nvprims.capture.guards import MISS, Entry
+from nvprims.reporting.report import Report
+from refs.core.value import Untraceable
+
+MOST_SIGNATURES = 256  # of one function
+MOST_VARIANTS = 8  # of one signature: they differ in strides, alignment, settings or captured state
+_ATTEMPTS = 3  # to trace a call while another thread changes what it reads
+
+
+def _signature(value: Any) -> Any:
+    """Sorts calls into buckets, so that few guards need be tried. It decides nothing."""
+    if type(value) in (tuple, list):
+        return tuple([_signature(item) for item in value])
+    if type(value) is dict:
+        return _signature(tuple(value.values()))
+    if type(value) is torch.Tensor and not value.is_nested:
+        return value.shape, value.dtype, value.device
+    return value if type(value) in (bool, int, float, str) and value == value else type(value)
+
+
+def miss(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
+    return MISS
+
+
+class Entries:
+    """The compiled calls of one function. A subclass tries `_latest` first, as it serves most calls."""
+
+    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_report")
+
+    def __init__(self, options: Options, from_dynamo: bool) -> None:
+        self._options, self._from_dynamo = options, from_dynamo
+        self._latest: Entry = miss
+        self._entries = BoundedCache(MOST_SIGNATURES)
+        self._report = Report()
+
+    def _run_cached(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
+        """The call's result, or MISS."""
+        for compiled in self._entries.get(_signature((args, kwargs)), ()) if self._entries else ():
+            self._latest, self._report = compiled
+            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
+                return result
+        self._latest = miss
+        return MISS
+
+    def _run_new(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
+        """Compiles the call and runs it. Nothing has run if that raises `Unproven`, `Untraceable` or `TraceFailed`."""
+        signature = _signature((args, kwargs))
+        for _ in range(_ATTEMPTS):
+            with compiling():
+                self._warn_if_unsteady(signature, fn, args, kwargs)
+                compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo)
+                holds = compiled.entry(fn, args, kwargs, MISS) is not MISS  # else the trace may have seen other state
+                if holds:
+                    self._keep(signature, compiled)
+            if holds and (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
+                return result
+        culprit = compiled.entry.culprit(fn, args, kwargs)  # type: ignore[attr-defined]
+        raise Untraceable(f"{culprit or 'state that it can reach'} changed while it was traced")
+
+    def _forget_latest(self, report: Report) -> None:
+        """For a call that no entry has served."""
+        self._latest, self._report = miss, report
+
+    def _keep(self, signature: Hashable, compiled: Compiled) -> None:
+        self._entries.store(signature, [compiled, *self._entries.pop(signature, ())][:MOST_VARIANTS])
+        self._latest, self._report = compiled
+
+    def _warn_if_unsteady(self, signature: Hashable, fn: Any, args: tuple, kwargs: dict) -> None:
+        variants = self._entries.get(signature, ())
+        if len(variants) == MOST_VARIANTS and (name := variants[0].entry.culprit(fn, args, kwargs)):
+            warnings.warn(
+                f"nvprims.jit traces {getattr(fn, '__qualname__', 'a function')} again each time that {name!r} "
+                "changes, which is slow. Keep a number that changes often in a 0-dim tensor.",
+                stacklevel=5,
+            )

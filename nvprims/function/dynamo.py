@@ -1,0 +1,101 @@
+"""Hands a call that the quick path cannot prove to Dynamo, whose graphs run through the backend.
+
+Dynamo keeps its cache, its count of compiles and its memory of changing sizes on code objects. So each capture enters
+through a code object of its own, and uses none of the room that a user's own `torch.compile` of the function needs.
+"""
+
+import builtins
+import inspect
+import itertools
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from executors.cache import BoundedCache
+from executors.options import Options
+from nvprims import torch_hooks
+from nvprims.backend.entry_points import CompiledGraph
+from nvprims.backend.session import session
+from nvprims.calls.lock import compiling
+from nvprims.function.leftovers import Leftovers
+
+_SETTINGS = {
+    "recompile_limit": 256,  # as many as the quick path keeps signatures
+    "accumulated_recompile_limit": 4096,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+    "capture_dynamic_output_shape_ops": True,  # the backend cuts there for less than a graph break costs
+}
+_numbers = itertools.count()
+_shared = BoundedCache(256)  # the layers of a model have one `forward`, and so one capture
+
+
+class NotCaptured(Exception):
+    """Dynamo failed before anything ran."""
+
+
+def _call(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    return fn(*args, **kwargs)
+
+
+class Capture:
+    def __init__(self, options: Options, whole: bool = False) -> None:
+        """With `whole`, a function that does not make one graph is not captured."""
+        name = f"call_{next(_numbers)}"
+        entry = types.FunctionType(
+            _call.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": vars(builtins)}, name
+        )
+
+        def backend(graph: GraphModule, example_inputs: Any) -> CompiledGraph:
+            return CompiledGraph(graph, options)
+
+        with compiling():  # the first imports Dynamo
+            isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+            isolation: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
+            self._run = torch.compile(entry, backend=backend, dynamic=options.dynamic, fullgraph=whole, **isolation)
+            self._configure = torch_hooks.dynamo_settings(_SETTINGS)
+        self._options = options
+
+    def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
+        """Appends each graph that runs to `ran`."""
+        outer = session.ran
+        restore = self._configure()
+        try:
+            session.ran = ran
+            if not self._options.strict and not session.rehearsal:
+                return self._run(fn, args, kwargs)
+            with Leftovers(self._options):
+                return self._run(fn, args, kwargs)
+        except torch_hooks.dynamo_errors() as failure:
+            raise _unwrapped(failure, bool(ran)) from failure
+        finally:
+            session.ran = outer
+            restore()
+
+
+def capture_for(fn: Any, options: Options) -> Capture:
+    function = getattr(fn, "__func__", fn)
+    key = getattr(function, "__code__", None), options
+    if key[0] is None:
+        return Capture(options)
+    return _shared.get(key) or _shared.store(key, Capture(options))
+
+
+def _unwrapped(failure: Exception, ran: bool) -> Exception:
+    """Dynamo wraps what a bad call raises. Eager's own error is had by running it, unless a part has run already."""
+    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(failure.__traceback__)]
+    entered = any(not name.startswith((torch_hooks.TORCH_FOLDER, __file__, "<")) for name in frames[: _depth(frames)])
+    if not ran and not entered:
+        return NotCaptured(str(failure).strip().partition("\n")[0])
+    cause = failure.__cause__ or failure.__context__
+    return (
+        type(cause)(*cause.args) if type(cause).__module__ == "builtins" and isinstance(cause, Exception) else failure
+    )
+
+
+def _depth(frames: list[str]) -> int:
+    """How many frames lie above Dynamo's compiler."""
+    return next((i for i, name in enumerate(frames) if name.endswith("convert_frame.py")), len(frames))

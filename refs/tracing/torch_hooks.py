@@ -1,0 +1,15 @@
+"""The private parts of torch that tracing needs."""
+
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = _C._pop_torch_dispatch_stack
+
+
+def saving_is_hooked() -> bool:
+    """Whether checkpointing or the like decides what happens to tensors saved for backward."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
