@@ -29,6 +29,7 @@ class Group:
     call: Node | Update | None = None
     position: int = 0
     after: set["Group"] = field(default_factory=set)
+    followers: list["Group"] = field(default_factory=list)  # those that have it in `after`
     bit: int = 0  # one for each group that was merged into it
     ancestry: int = 0  # the bits of all that must run before it
     closed: bool = False  # whether it merges with no other
@@ -146,6 +147,7 @@ class Fuser:
         group.position, group.bit = node.number, 1 << len(self.groups)
         for earlier in group.after:
             group.ancestry |= earlier.ancestry | earlier.bit
+            earlier.followers.append(group)
         self.groups.append(group)
         return group
 
@@ -208,9 +210,18 @@ class Fuser:
         a.refusals |= b.refusals
         a.position, a.bit = max(a.position, b.position), a.bit | b.bit
         a.ancestry = (a.ancestry | b.ancestry) & ~a.bit
-        for group in self.groups:
-            if group.ancestry & a.bit:
-                group.ancestry |= a.ancestry | a.bit
+        a.followers = list({group.current for group in a.followers + b.followers} - {a})
+        _pass_on_ancestry(a)
+
+
+def _pass_on_ancestry(group: Group) -> None:
+    """Tells all that follow a merged group. Behind one that already knows, all do."""
+    bits, stack = group.ancestry | group.bit, list(group.followers)
+    while stack:
+        follower = stack.pop().current
+        if bits & ~follower.ancestry:
+            follower.ancestry |= bits
+            stack += follower.followers
 
 
 def in_order(groups: Iterable[Group]) -> list[Group]:

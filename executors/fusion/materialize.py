@@ -3,8 +3,10 @@
 The choice errs towards memory: if a node's users all end up in its kernel, it is never stored after all.
 """
 
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ MAX_OPERATIONS = 400  # inlined into one value; more would make NVRTC slow
 MAX_READS = 48  # tensors that one value reads, well below what one launch can take
 _MAX_SHARED_OPERATIONS = MAX_OPERATIONS // 8  # that several kernels may each compute again
 _MAX_REPEATED_OPERATIONS = 32  # that may be computed again for each element of a broadcast
+_MAX_REPETITION = 4  # times that a value may evaluate each of its operations, on average
 _MANY_ELEMENTS = 2**16  # below this, repeated work costs less than another launch
 _COUNTED_READERS = 4  # more would change no decision
 _COSTLY = {
@@ -112,6 +115,10 @@ class _Cost(NamedTuple):
     is_costly: bool = False  # whether it takes a slow function
 
 
+# What one element of a node takes: for each index at which anything is evaluated, a bit for each operation that is.
+_Evaluations = dict[int, int]
+
+
 def _cost(node: Node, position: int, costs: dict[Node, _Cost], is_unrolled: bool) -> _Cost:
     """`costs` has those of the roots of its operands."""
     roots = {operand.root for operand in node.operands}
@@ -129,6 +136,46 @@ def _cost(node: Node, position: int, costs: dict[Node, _Cost], is_unrolled: bool
     elif len(roots) == 1:
         lookups *= max(len({operand for operand in node.operands if operand.root is not operand}), 1)
     return _Cost(reads, inlined, lookups, is_costly)
+
+
+def _evaluations(node: Node, position: int, known: dict[Node, _Evaluations]) -> _Evaluations:
+    """`known` has those of the roots of its operands, unless they are in memory."""
+    result = {0: 1 << position}
+    for place, operand in enumerate(node.operands):
+        move = _move(node, place, operand)
+        for path, operations in known.get(operand.root, {}).items():
+            path = hash((path, move)) if move else path
+            result[path] = result.get(path, 0) | operations
+    return result
+
+
+def _move(user: Node, place: int, operand: Node) -> Hashable:
+    """What tells apart the ways in which a user finds an operand's element. None if it lies at the user's own index."""
+    if user.prim in (prims.cat, prims.pad, prims.gather, prims.overlay):
+        return user.number, place
+    if operand.root is operand or operand.prim is prims.broadcast_in_dim and operand.args[0] is operand.root:
+        return None
+    return hints((*operand.spec.strides, operand.spec.offset))
+
+
+def _moves(nodes: list[Node]) -> dict[Node, set[Hashable]]:
+    """The ways in which each root is looked up."""
+    found: dict[Node, set[Hashable]] = defaultdict(set)
+    for user in nodes:
+        for place, operand in enumerate(user.operands if user.root is user else ()):
+            found[operand.root].add(_move(user, place, operand))
+    return found
+
+
+def _is_repetitive(evaluations: _Evaluations, moves: int) -> bool:
+    """Whether it takes the same operations at many indices, or would if its users computed it, as in a stencil."""
+    total, distinct = (
+        sum(map(int.bit_count, evaluations.values())),
+        functools.reduce(operator.or_, evaluations.values()),
+    )
+    if total > _MAX_REPETITION * distinct.bit_count() + _MAX_SHARED_OPERATIONS:
+        return True
+    return min(len(evaluations), moves) > 2 and moves * total > _MAX_SHARED_OPERATIONS
 
 
 def _too_much_work(cost: _Cost, times: float, is_repeated: bool) -> bool:
@@ -161,7 +208,8 @@ def choose_materialized(
     stored.update(node for node in graph.nodes if _must_store(node, legalized))
     repeated, times_computed = _repeated(graph.nodes), _times_computed(graph.nodes, stored, given)
     costs: dict[Node, _Cost] = {}
-    guessed: set[Node] = set()
+    evaluations: dict[Node, _Evaluations] = {}
+    moves, guessed = _moves(graph.nodes), set[Node]()
     for position, node in enumerate(graph.nodes):
         if node.prim.kind is Kind.VIEW:
             continue
@@ -170,10 +218,14 @@ def choose_materialized(
             times = times_computed.get(node, 0)
             if node.spec.device.type == "cpu" and not node.shape:  # a host scalar, which each kernel works out
                 continue
-            if not _too_much_work(cost, times, node in repeated):
+            evaluations[node] = _evaluations(node, position, evaluations)
+            if not (
+                _too_much_work(cost, times, node in repeated) or _is_repetitive(evaluations[node], len(moves[node]))
+            ):
                 if node in unshared or not _storing_saves_bytes(node, cost, times):
                     continue
                 guessed.add(node)
             stored.add(node)
+            del evaluations[node]
         costs[node] = _Cost(frozenset([node]))
     return Materialization([n for n in graph.nodes if n in stored and n not in given], required - given, guessed)
