@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -14,6 +15,7 @@ from executors.driver import plan_cache
 from executors.driver.assemble import assemble
 from executors.driver.aten import compile_aten, refuse_if_strict
 from executors.driver.executable import Executable, KernelCode
+from executors.driver.inspection import Compilation, announce
 from executors.driver.jobs import Chooser
 from executors.driver.launcher import Launcher, build_launcher
 from executors.driver.plan import make_plan
@@ -83,8 +85,9 @@ def compile_generated(
         try:
             with events.stage("build"):
                 kernels = [build() for build in builds]
-                telling = "if events.listeners: events.ran(program)"
-                program.run = build_launcher(executable, target, kernels, telling, events=events, program=program)
+                telling = "if events.listeners: tell(inputs, sizes)"
+                tell = partial(announce, program, Compilation(graph, options, target, misaligned))
+                program.run = build_launcher(executable, target, kernels, telling, events=events, tell=tell)
         except BuildError as failure:
             if options.strict or any(hasattr(node.prim, "cuda_source") for node in graph.nodes):
                 raise
