@@ -1,0 +1,312 @@
+"""The ATen operators of a traced call, as data from which autograd can build the call's history again.
+
+Prims do not know the operators' derivatives, `detach`, grad mode or custom Functions. The tape does, and replaying it
+runs none of the user's Python but those Functions. Tensors on it are numbered slots.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+import prims
+from nvprims.autograd import torch_hooks
+from nvprims.autograd.flow import autograd_nodes
+from prims.graph import PICK, Node, Origin
+from prims.prim import Kind, Prim
+from refs.core.value import convert_leaves
+from refs.torch_hooks import OpOverload, forward_call_number
+from refs.tracing.proxy import Proxy
+from refs.tracing.recorder import Recorder
+from refs.tracing.tracer import Storage, Traced
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """A tensor among a call's arguments."""
+
+    slot: int
+    requires_grad: bool
+    weak: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    """An operator, or with `custom` a whole custom Function, whose one slot holds all that it returns."""
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict[str, Any]
+    grad_enabled: bool
+    slots: list[int] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # the values of the slots
+    unique: list[Node] = field(default_factory=list)  # its draws and library calls, which a replay does not repeat
+    draws: bool = False
+    origin: Origin | None = None
+    custom: type | None = None
+    autocast: Sequence[tuple[str, torch.dtype]] = ()
+
+
+class Output(NamedTuple):
+    """Takes one result of a custom Function."""
+
+    slot: int
+    node: Node
+    of: int
+    number: int
+
+
+class Constant(NamedTuple):
+    """A value with no history: a literal, or something that a custom Function computed."""
+
+    slot: int
+    node: Node
+
+
+class Leaf(NamedTuple):
+    """`requires_grad_()`."""
+
+    slot: int
+
+
+Step = Call | Output | Constant | Leaf
+
+
+class Start(NamedTuple):
+    """A tensor that the call is given."""
+
+    slot: int
+    node: Node
+    requires_grad: bool
+    storage_bytes: int
+    position: int | None  # among the inputs of the compiled call, if it is one of them
+
+
+class End(NamedTuple):
+    """A tensor that the call returns."""
+
+    use: Use
+    step: int  # the last one to change its history, or -1
+
+
+@dataclass(frozen=True)
+class Tape:
+    starts: list[Start]
+    steps: list[Step]
+    ends: list[End]
+    known: dict[Any, Node]  # the tracer's table of nodes, by which a replay arrives at the same ones
+    has_symbols: bool
+    obstacle: str | None  # why it cannot be replayed
+
+
+def is_unique(prim: Prim) -> bool:
+    """Whether each application is a node of its own, whatever its arguments are."""
+    return prim is prims.seed or (prim.kind in (Kind.LIBRARY, Kind.GRAPH) and prim is not PICK)
+
+
+class TapeRecorder(Recorder):
+    """Also writes the tape.
+
+    Autograd runs above the recorder, and sets some histories unseen: those of a custom Function's results, of a saved
+    result that it unpacks, and of a new leaf. Such a tensor is born without history, so it is looked at when used.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._taping = True
+        self._steps: list[Step] = []
+        self._starts: list[Start] = []
+        self._slots: dict[int, int] = {}  # by the id of a proxy; a new proxy of the same id takes its place
+        self._births: list[int] = []  # the step of each slot
+        self._writes: dict[Storage, int] = {}  # the last step that may have changed the history of its views
+        self._untracked: dict[int, Call] = {}  # the slots that were born without history
+        self._detached_from: dict[int, int] = {}
+        self._unique: list[Node] = []
+        self._obstacle: str | None = None
+        self._outer_functions = len(torch_hooks.running_functions())
+        self._frame: Any = None  # that of the custom Function which is running
+        self._customs: list[Call] = []
+        self._custom_numbers: list[int] = []  # at least autograd's number of each one's node, and less than the next's
+        self._inner: set[int] = set()  # the slots that were born in a custom Function, and have not been used since
+        self._outputs: dict[tuple[int, int], int] = {}
+
+    def release(self) -> None:
+        self._frame = None
+        super().release()
+
+    def start(self, proxy: Proxy, position: int | None) -> None:
+        slot, value = self._new_slot(proxy, step=-1), proxy.value
+        self._starts.append(Start(slot, value.cached, proxy.requires_grad, value.storage.size, position))
+
+    def proxy(self, tensor: torch.Tensor) -> Proxy:
+        count = len(self.given)
+        proxy = super().proxy(tensor)
+        if len(self.given) > count:
+            with torch._C.DisableTorchFunction():
+                self.start(proxy, count)
+        return proxy
+
+    def wrap(self, value: Traced, inference: bool | None = None) -> Proxy:
+        proxy = super().wrap(value, inference)
+        if self._taping:
+            self._new_slot(proxy, len(self._steps))
+        return proxy
+
+    def add(self, prim: Prim, args: tuple) -> Node:
+        node = super().add(prim, args)
+        if is_unique(prim):
+            self._unique.append(node)
+        return node
+
+    def call(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not self._taping:
+            return super().call(op, args, kwargs)
+        frames = torch_hooks.running_functions()[self._outer_functions :]
+        if frames:
+            return self._call_in_function(frames[0], op, args, kwargs)
+        self._frame = None
+        if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
+            literal = super().call(op, args, kwargs)
+            self._steps.append(Constant(self._slots[id(literal)], self.node(literal.value)))
+            return literal
+
+        step = Call(op, *convert_leaves((args, kwargs), torch.Tensor, self._use), torch.is_grad_enabled())
+        result = self._run(step, op, args, kwargs, step.grad_enabled)
+        results: list[Proxy] = []
+        convert_leaves(result, Proxy, results.append)
+        if results or op._schema.is_mutable:
+            step.origin = self.origin
+            step.slots = [self._slots[id(proxy)] for proxy in results]
+            step.nodes = [self.node(proxy.value) for proxy in results]
+            self._note_histories(step)
+            self._steps.append(step)
+        return result
+
+    def finish(self, results: Sequence[Proxy]) -> Tape:
+        """Stops taping."""
+        uses = [self._use(proxy, tracking=True) for proxy in results]
+        ends = [
+            End(use, max(self._births[use.slot], self._writes.get(proxy.value.storage, -1)))
+            for use, proxy in zip(uses, results)
+        ]
+        for node in autograd_nodes(results):
+            if torch_hooks.is_custom(node):
+                self._custom_behind(node)
+        self._taping, self._frame = False, None
+        return Tape(self._starts, self._steps, ends, self._known, self.has_symbols, self._obstacle)
+
+    def _run(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any], tracked: bool) -> Any:
+        """Records the operator as prims, and notes on `step` what it draws and writes."""
+        contents: dict[Storage, Node] = {}
+        if tracked and op._schema.is_mutable:
+            operands: list[Proxy] = []
+            convert_leaves((args, kwargs), torch.Tensor, lambda tensor: operands.append(self.proxy(tensor)))
+            contents = {proxy.value.storage: proxy.value.storage.content for proxy in operands}
+        self._unique, variable = [], self.variable
+        result = super().call(op, args, kwargs)
+        step.unique += self._unique
+        step.draws |= bool(self._unique) and not set(self._unique).isdisjoint(self.draws.values())
+        for storage, content in contents.items():
+            if storage.content is not content:
+                self._writes[storage] = len(self._steps) - (step.custom is not None)
+        if variable is not self.variable:
+            self._obstacle = "it scales by a float that changes between calls, with gradients turned off"
+        return result
+
+    def _note_histories(self, step: Call) -> None:
+        if step.function is aten.detach.default:
+            self._detached_from[step.slots[0]] = step.args[0].slot
+        tracked = step.grad_enabled and step.function is not aten.detach.default and _tracks(step)
+        for slot in step.slots:
+            if tracked:
+                self._untracked.pop(slot, None)
+            elif self._births[slot] == len(self._steps):
+                self._untracked[slot] = step
+
+    def _call_in_function(self, frame: Any, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if frame is not self._frame:
+            self._frame = frame
+            kind, function, *arguments = torch_hooks.application_in(frame)
+            given, keywords = convert_leaves(arguments, torch.Tensor, lambda tensor: self._use(tensor, tracking=True))
+            step = Call(function, given, keywords, False, custom=kind, autocast=torch_hooks.autocast_around_function())
+            step.slots.append(self._new_slot(None, len(self._steps)))
+            self._steps.append(step)
+            self._customs.append(step)
+            self._custom_numbers.append(forward_call_number())
+        first = len(self._births)
+        result = self._run(self._customs[-1], op, args, kwargs, tracked=True)
+        self._inner.update(slot for slot in range(first, len(self._births)) if self._births[slot] >= 0)
+        self._customs[-1].origin = self.origin
+        return result
+
+    def _new_slot(self, proxy: Proxy | None, step: int) -> int:
+        self._births.append(step)
+        self._slots[id(proxy)] = len(self._births) - 1
+        return len(self._births) - 1
+
+    def _use(self, tensor: torch.Tensor, tracking: bool = False) -> Use:
+        proxy = self.proxy(tensor)
+        slot = self._slots[id(proxy)]
+        if slot in self._inner:
+            slot = self._leave_function(proxy, slot)
+        is_unexplained = slot in self._untracked and proxy.requires_grad and (tracking or torch.is_grad_enabled())
+        if is_unexplained and not proxy._is_view():  # asking a view for its history can make autograd call operators
+            slot = self._explain_history(proxy, slot)
+        self._slots[id(proxy)] = slot
+        return Use(slot, proxy.requires_grad, proxy.value.weak)
+
+    def _leave_function(self, proxy: Proxy, slot: int) -> int:
+        self._inner.remove(slot)
+        if proxy.requires_grad and torch_hooks.is_custom(proxy.grad_fn):
+            return self._output(proxy, slot)
+        self._births[slot] = len(self._steps)
+        self._steps.append(Constant(slot, self.node(proxy.value)))
+        self._untracked[slot] = Call(aten.detach.default, (), {}, False)
+        return slot
+
+    def _output(self, proxy: Proxy, slot: int) -> int:
+        custom = self._custom_behind(proxy.grad_fn)
+        if custom is None:
+            return slot
+        key = (custom.slots[0], proxy.output_nr)
+        if key not in self._outputs:
+            self._outputs[key], self._births[slot] = slot, len(self._steps)
+            self._steps.append(Output(slot, self.node(proxy.value), *key))
+        return self._outputs[key]
+
+    def _custom_behind(self, node: Any) -> Call | None:
+        """The step that made this node, and so ran with gradients on."""
+        index = bisect_left(self._custom_numbers, node._sequence_nr())
+        if index == len(self._customs) or self._customs[index].custom is not node._forward_cls:
+            self._obstacle = f"{node._forward_cls.__name__}.forward calls no operator"
+            return None
+        self._customs[index].grad_enabled = True
+        return self._customs[index]
+
+    def _explain_history(self, proxy: Proxy, slot: int) -> int:
+        """Makes the tape give the slot its history, or returns the slot that has both its value and its history."""
+        birth, history = self._untracked.pop(slot), proxy.grad_fn
+        if history is None:
+            self._steps.append(Leaf(slot))
+        elif history.name() == "torch::autograd::Error":
+            self._obstacle = "a custom Function is marked once_differentiable"
+        elif history.name() == "torch::autograd::CopySlices":  # a view of it was written
+            pass
+        elif slot in self._detached_from:  # autograd has unpacked a saved tensor
+            slot = self._detached_from[slot]
+            while slot in self._untracked and slot in self._detached_from:
+                slot = self._detached_from[slot]
+        else:  # an operator whose derivative is a Function of its own, which turns gradients off around it
+            birth.grad_enabled = True
+        return slot
+
+
+def _tracks(step: Call) -> bool:
+    """Whether any of its arguments requires a gradient."""
+    uses: list[Use] = []
+    convert_leaves((step.args, step.kwargs), Use, uses.append)
+    return any(use.requires_grad for use in uses)
