@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -162,13 +162,29 @@ without_autocast = torch._C._DisableAutocast
 forward_ad = torch.autograd.forward_ad  # its `_current_level` is negative unless dual tensors may exist
 
 
-def tensor_checker(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def tensor_checker(tensors: Sequence[torch.Tensor], any_layout: Collection[int] = ()) -> Callable[..., bool]:
     """Tests in C++ that its arguments are distinct and like these, which it does not hold.
 
     It compares type, shape, strides, dtype, device, `requires_grad` and dispatch keys. The thread's own keys count
     too, so it fails under a dispatch mode, a `torch.func` transform or `torch.jit.trace`.
+    Of the tensors whose ids are in `any_layout`, it leaves out sizes and strides.
     """
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes = [[None] * t.ndim if id(t) in any_layout else list(t.shape) for t in tensors]
+    strides = [[None] * t.ndim if id(t) in any_layout else list(t.stride()) for t in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def dims_marked_dynamic(tensor: torch.Tensor) -> set[int]:
+    """By `torch._dynamo.mark_dynamic` or `maybe_mark_dynamic`."""
+    return {
+        dim
+        for name in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+        for dim in vars(tensor).get(name, ())
+    }
+
+
+def name_of_size(size: torch.SymInt) -> str:
+    return str(size.node._expr)
 
 
 def hidden_from_dynamo(function: Any) -> Any:

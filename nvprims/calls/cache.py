@@ -1,6 +1,7 @@
 """A call is served by a cached entry only if that entry's guards hold; else it is traced."""
 
 import warnings
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,12 +11,15 @@ from executors.cache import BoundedCache
 from executors.options import Options
 from nvprims.calls.entry import Compiled, compile_call
 from nvprims.calls.lock import compiling
-from nvprims.capture.guards import MISS, Entry
+from nvprims.capture.guards import LAYOUT, MISS, Entry
+from nvprims.capture.varying import History
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable
 
 MOST_SIGNATURES = 256  # of one function
 MOST_VARIANTS = 8  # of one signature: they differ in strides, alignment, settings or captured state
+MOST_GENERAL = 64  # entries with symbolic sizes, of one function
+_ANY_SHAPE = "any shape"  # the signature under which those are kept
 _ATTEMPTS = 3  # to trace a call while another thread changes what it reads
 
 
@@ -37,18 +41,25 @@ def miss(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
 class Entries:
     """The compiled calls of one function. A subclass tries `_latest` first, as it serves most calls."""
 
-    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_report")
+    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_report", "_history", "_newest", "_culprits")
 
     def __init__(self, options: Options, from_dynamo: bool) -> None:
         self._options, self._from_dynamo = options, from_dynamo
         self._latest: Entry = miss
         self._entries = BoundedCache(MOST_SIGNATURES)
         self._report = Report()
+        self._history = History()
+        self._newest: Any = None  # the entry that was traced last
+        self._culprits: Counter[str] = Counter()  # of the traces since the first
 
     def _run_cached(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
-        """The call's result, or MISS."""
+        """The call's result, or MISS. Which entry serves a call never depends on the calls before it."""
+        for number, compiled in enumerate(self._entries.get(_ANY_SHAPE, ())):
+            self._latest, self._report = miss if number else compiled.entry, compiled.report
+            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
+                return result
         for compiled in self._entries.get(_signature((args, kwargs)), ()) if self._entries else ():
-            self._latest, self._report = compiled
+            self._latest, self._report = compiled.entry, compiled.report
             if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
                 return result
         self._latest = miss
@@ -56,14 +67,13 @@ class Entries:
 
     def _run_new(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
         """Compiles the call and runs it. Nothing has run if that raises `Unproven`, `Untraceable` or `TraceFailed`."""
-        signature = _signature((args, kwargs))
         for _ in range(_ATTEMPTS):
             with compiling():
-                self._warn_if_unsteady(signature, fn, args, kwargs)
-                compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo)
+                self._warn_if_unsteady(fn, args, kwargs)
+                compiled = compile_call(fn, args, kwargs, self._options, self._from_dynamo, history=self._history)
                 holds = compiled.entry(fn, args, kwargs, MISS) is not MISS  # else the trace may have seen other state
                 if holds:
-                    self._keep(signature, compiled)
+                    self._keep(_ANY_SHAPE if compiled.is_general else _signature((args, kwargs)), compiled)
             if holds and (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
                 return result
         culprit = compiled.entry.culprit(fn, args, kwargs)  # type: ignore[attr-defined]
@@ -74,14 +84,23 @@ class Entries:
         self._latest, self._report = miss, report
 
     def _keep(self, signature: Hashable, compiled: Compiled) -> None:
-        self._entries.store(signature, [compiled, *self._entries.pop(signature, ())][:MOST_VARIANTS])
-        self._latest, self._report = compiled
+        most = MOST_GENERAL if compiled.is_general else MOST_VARIANTS
+        self._entries.store(signature, [compiled, *self._entries.pop(signature, ())][:most])
+        self._latest = self._newest = compiled.entry
+        self._report = compiled.report
 
-    def _warn_if_unsteady(self, signature: Hashable, fn: Any, args: tuple, kwargs: dict) -> None:
-        variants = self._entries.get(signature, ())
-        if len(variants) == MOST_VARIANTS and (name := variants[0].entry.culprit(fn, args, kwargs)):
-            warnings.warn(
-                f"nvprims.jit traces {getattr(fn, '__qualname__', 'a function')} again each time that {name!r} "
-                "changes, which is slow. Keep a number that changes often in a 0-dim tensor.",
-                stacklevel=5,
-            )
+    def _warn_if_unsteady(self, fn: Any, args: tuple, kwargs: dict) -> None:
+        """Once for each cause of many traces."""
+        culprit = self._newest.culprit(fn, args, kwargs) if self._newest else ""
+        if not culprit or (culprit == LAYOUT and self._options.dynamic is False):
+            return
+        self._culprits[culprit] += 1
+        if self._culprits[culprit] != MOST_VARIANTS:
+            return
+        advice = "Keep a number that changes often in a 0-dim tensor, and take no size as a plain int."
+        if culprit == LAYOUT:
+            advice = f"Its sizes cannot be symbolic: {self._history.failure}" if self._history.failure else ""
+        name = getattr(fn, "__qualname__", "a function")
+        warnings.warn(
+            f"nvprims traces {name} again each time that {culprit} changes, which is slow. {advice}", stacklevel=5
+        )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from executors import events
 from executors.options import Options
 from nvprims.calls.body import write_body
 from nvprims.capture import guards
@@ -13,6 +14,7 @@ from nvprims.capture.guards import Entry, Source
 from nvprims.capture.places import Unproven
 from nvprims.capture.state import State
 from nvprims.capture.trace import trace
+from nvprims.capture.varying import History, SymbolicSizes
 from nvprims.reporting.report import Report
 from prims.prim import Kind
 from refs.core.value import Untraceable
@@ -21,6 +23,7 @@ from refs.core.value import Untraceable
 class Compiled(NamedTuple):
     entry: Entry
     report: Report
+    is_general: bool = False  # whether it holds for more than one shape
 
 
 class TraceFailed(Exception):
@@ -32,38 +35,73 @@ class TraceFailed(Exception):
 
 
 def compile_call(
-    fn: Any, args: tuple, kwargs: dict, options: Options, from_dynamo: bool, show: Callable[[Trace], Any] | None = None
+    fn: Any,
+    args: tuple,
+    kwargs: dict,
+    options: Options,
+    from_dynamo: bool,
+    show: Callable[[Trace], Any] | None = None,
+    history: History | None = None,
 ) -> Compiled:
-    """Nothing is run. Dynamo guards the function itself, and passes changing floats as 0-dim tensors."""
-    options = options.with_torch_settings()
-    state, source = State(fn, args, kwargs, follow_function=not from_dynamo), Source()
+    """Nothing is run. Dynamo guards the function itself, and passes changing floats as 0-dim tensors.
+
+    Sizes that differ from those in the `history` become symbolic, unless the function can only take plain ones.
+    """
+    options, history = options.with_torch_settings(), history or History()
+    state = State(fn, args, kwargs, follow_function=not from_dynamo)
+
+    def attempt(sizes: SymbolicSizes) -> tuple[Trace, Source, SymbolicSizes]:
+        source = Source()
+        try:
+            return trace(fn, args, kwargs, state, source, options, sizes, from_dynamo), source, sizes
+        except (Unproven, Untraceable):
+            raise
+        except Exception as error:
+            raise TraceFailed(error) from error
+
+    sizes = SymbolicSizes.choose(state, history, options.dynamic, fn.examples if from_dynamo else ())
     try:
-        traced = trace(fn, args, kwargs, state, source, options, read_scalars=from_dynamo)
-    except (Unproven, Untraceable):
-        raise
-    except Exception as error:
-        raise TraceFailed(error) from error
-    compiled = _compile(traced, state, source, options, from_dynamo)
+        traced, source, sizes = attempt(sizes)
+    except (Untraceable, TraceFailed) as failure:
+        if not sizes:
+            raise
+        traced, source, sizes = attempt(SymbolicSizes())
+        history.failure = str(failure).partition("\n")[0]
+        events.log.info("sizes cannot be symbolic in %s: %s", fn, history.failure)
+    compiled = _compile(traced, state, source, options, sizes, from_dynamo)
     if show:
         show(traced)
     return compiled
 
 
-def _compile(traced: Trace, state: State, source: Source, options: Options, from_dynamo: bool) -> Compiled:
+def _compile(
+    traced: Trace, state: State, source: Source, options: Options, sizes: SymbolicSizes, from_dynamo: bool
+) -> Compiled:
     graph, tensors = traced.graph, traced.tensors
+    _close_symbols(sizes, traced.pinned)
     guards.guard_settings(source, uses_attention=any(node.prim.kind is Kind.LIBRARY for node in graph.nodes))
     names = guards.guard_state(source, state, tensors)
-    guards.guard_layouts(source, names, tensors)
+    guards.guard_layouts(source, names, tensors, sizes)
     if traced.mutated or traced.pinned:
         guards.guard_memory(source, names, tensors, traced.pinned)
     guards.guard_values(source, names, tensors, traced.read)
     if traced.sees_leaves:
         guards.guard_leaves(source, names, tensors)
-
+    source.sizes = repr(tuple(sizes.symbols.sizes))
     reach = _reach(state, tensors) if traced.differentiable and traced.hides_gradients else None
     report = write_body(source, traced, names, options, reach, expect_loss=from_dynamo)
+    guards.guard_sizes(source, sizes, state)  # last, as the passes and the partition may have assumed more
     source.body += traced.lines
-    return Compiled(source.build(), report)
+    return Compiled(source.build(), report, sizes.is_general())
+
+
+def _close_symbols(sizes: SymbolicSizes, pinned: bool) -> None:
+    """A trace that is `pinned` to the size of a storage holds for one shape only."""
+    for symbol in sizes.symbols.sizes if pinned else ():
+        symbol.specialize()
+    sizes.symbols.learns, sizes.symbols.place = False, str
+    for place, _ in sizes.integers.values():
+        place.tests = [("type({0}) is int", None)]
 
 
 def _reach(state: State, tensors: Sequence[torch.Tensor]) -> Entry:

@@ -4,6 +4,7 @@ It is flat, generated Python, as it runs on every call. It reaches each tensor b
 """
 
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,8 +13,12 @@ import torch
 from nvprims import torch_hooks
 from nvprims.capture.places import CONSTANT, Place
 from nvprims.capture.state import State
+from nvprims.capture.varying import SymbolicSizes
+from prims.sizes.size import NAMESPACE
+from prims.sizes.symbols import LEAST, MOST
 
 MISS = object()
+LAYOUT = "a tensor's layout"  # as a culprit
 Entry = Callable[..., Any]  # takes the function, its arguments, its keywords and output tensors; may return MISS
 
 _PROBE = torch.empty(0, device="cpu")  # lets the tensor check see the thread's state when a call has no tensor
@@ -25,9 +30,10 @@ class Source:
     def __init__(self) -> None:
         self.checks: list[str] = []
         self.body: list[str] = []
+        self.sizes = "()"  # Python for the values of the trace's symbols
         self.assumptions: list[tuple[list[Place], Callable[..., bool]]] = []  # tests of the values of 0-dim tensors
         self.variables: dict[Place, str] = {}
-        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor}
+        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, **NAMESPACE}
         self._names: dict[int, str] = {}
         self._subjects: dict[int, str] = {}  # what each check looks at, by its position
 
@@ -114,16 +120,32 @@ def guard_state(source: Source, state: State, tensors: Sequence[torch.Tensor]) -
         elif is_unused_tensor:
             source.require(f"type({source.variable(place)}) is {source.constant(type(place.value))}")
         for test, constant in place.tests:
-            source.require(test.format(source.variable(place), source.constant(constant)), place.name)
+            source.require(test.format(source.variable(place), source.constant(constant)), str(place))
     distinct = [place for place in state.found.values() if not isinstance(place.value, type)]
     if state.compares and len(distinct) > 1:
         source.require(f"len({{*map(id, ({', '.join(map(source.variable, distinct))}))}}) == {len(distinct)}")
     return [source.variable(state.found[id(tensor)]) for tensor in tensors]
 
 
-def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
-    checker = torch_hooks.tensor_checker([*tensors, _PROBE])
-    source.require(f"{source.constant(checker)}({', '.join([*names, source.constant(_PROBE)])})")
+def guard_sizes(source: Source, sizes: SymbolicSizes, state: State) -> None:
+    """Reads the symbols `s0`, `s1`, ..., and checks the layouts made of them and what the trace assumed."""
+    symbols = sizes.symbols
+    for symbol, origin in zip(symbols.sizes, sizes.origins):
+        source.checks.append(f"{symbol} = {origin.step.format(source.variable(origin.place))}")
+        source.require(f"{LEAST} <= {symbol} <= {MOST}")
+    for place, size in sizes.integers.values():
+        source.require(f"{source.variable(place)} == {size}")
+    for tensor, spec in sizes.specs.items():
+        name = source.variable(state.found[tensor])
+        source.require(f"{name}.shape == {spec.shape} and {name}.stride() == {spec.strides}")
+    for guard, line in symbols.guards.items():
+        named = ", ".join(str(sizes.origins[int(number)]) for number in dict.fromkeys(re.findall(r"s(\d+)", guard)))
+        source.require(guard, f"{named}, which {line or 'the function'} depends on,")
+
+
+def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], sizes: SymbolicSizes) -> None:
+    checker = torch_hooks.tensor_checker([*tensors, _PROBE], any_layout=sizes.specs)
+    source.require(f"{source.constant(checker)}({', '.join([*names, source.constant(_PROBE)])})", LAYOUT)
     for name, tensor in zip(names, tensors):
         source.checks.append(f"if {name}.data_ptr() & 15 != {tensor.data_ptr() & 15}: return MISS")
 

@@ -28,6 +28,12 @@ class Place:
         self.twin: Place | None = None  # an earlier place with the same object
         self.tests: list[tuple[str, Any]] = []  # true of the value `{0}`, given the constant `{1}`
 
+    def __str__(self) -> str:
+        """As a user would know it, such as `'scale'` or `args[1]`."""
+        if self.name:
+            return repr(self.name)
+        return self.step.format(self.parent) if self.parent else self.step
+
     def require(self, test: str, constant: Any = None) -> None:
         self.tests.append((test, constant))
 

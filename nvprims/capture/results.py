@@ -10,6 +10,7 @@ import torch
 from nvprims.capture.allowed import ATOMS
 from nvprims.capture.guards import Source
 from nvprims.capture.state import State
+from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
 from refs.core.value import Untraceable
 
 _CONSTANTS = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType)
@@ -47,6 +48,10 @@ class Result:
 
     def _express(self, value: Any) -> str:
         value = self._originals.get(id(value), value)
+        if isinstance(value, SYMBOLIC_TYPES):
+            return f"({from_torch(value)!r})"
+        if type(value) is torch.Size and any(isinstance(n, torch.SymInt) for n in value):
+            return f"{self._source.constant(torch.Size)}({self._construct(list(value))})"
         closed = isinstance(value, types.FunctionType) and not value.__closure__
         if type(value) in ATOMS or isinstance(value, _CONSTANTS) or closed:
             return self._source.constant(value)

@@ -71,6 +71,12 @@ class State:
         self._check_hooks(outermost)
 
     @property
+    def tests_numbers(self) -> bool:
+        """Whether the code may ask if something is an int or a float, which a symbolic size would deny."""
+        reached = {id(place.value) for place in self.places}
+        return id(isinstance) in reached and (id(int) in reached or id(float) in reached)
+
+    @property
     def captured(self) -> set[int]:
         """The ids of all that the function may reach otherwise than in the copies of its arguments."""
         given = (place for place in self.places if place.parent and _is_copied(place.parent) and "[" in place.step)

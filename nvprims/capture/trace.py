@@ -16,6 +16,7 @@ from nvprims.capture.guards import Source
 from nvprims.capture.places import Unproven
 from nvprims.capture.results import Result
 from nvprims.capture.state import State
+from nvprims.capture.varying import SymbolicSizes
 from refs.core.value import Untraceable
 from refs.tracing.recorder import Input, Recorder
 
@@ -32,15 +33,25 @@ def current_recorder() -> Recorder | None:
 
 
 def trace(
-    fn: Any, args: tuple, kwargs: dict, state: State, source: Source, options: Options, read_scalars: bool = False
+    fn: Any,
+    args: tuple,
+    kwargs: dict,
+    state: State,
+    source: Source,
+    options: Options,
+    sizes: SymbolicSizes,
+    read_scalars: bool,
 ) -> Trace:
     """With `read_scalars`, the function may read its 0-dim CPU arguments."""
     recorder = Recorder(like_eager=options.numerics == "eager")
     recorder.eager_draws = options.eager_masks
+    if sizes:
+        recorder.use_symbols(sizes.symbols, sizes.specs)
+        recorder.keeps_eager_masks = options.numerics == "eager" or options.eager_masks
     try:
         _current.recorder = recorder
         with events.stage("trace"), torch_hooks.without_saving_hooks(), _without_registration(recorder, state):
-            return _record(recorder, fn, args, kwargs, state, source, read_scalars)
+            return _record(recorder, fn, sizes.arguments(args), kwargs, state, source, read_scalars)
     finally:
         _current.recorder = None
         recorder.release()

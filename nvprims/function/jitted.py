@@ -155,6 +155,7 @@ class Jitted(Entries, Transparent, Generic[P, R]):
         """For a like function, such as a replica's `forward`. It shares the entries, whose guards look at it."""
         twin = Jitted(fn, self._options)
         twin._entries, twin._unproven, twin._heard = self._entries, self._unproven, self._heard
+        twin._history = self._history
         return twin
 
     @property

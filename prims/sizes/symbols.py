@@ -21,6 +21,7 @@ class Symbols:
         self.guards: dict[str, str] = {}
         self.bounds: dict[str, tuple[float, float]] = {}  # by the text of a size
         self.results: dict[tuple, Any] = {}  # of arithmetic, by the function and the texts of its operands
+        self.learns = True  # whether later answers may rely on a new guard, which must then be checked with the rest
         self.place: Callable[[], str] = _asking_line
         self._atoms: dict[str, Atom] = {}
         self._solved: dict[Atom, Any] = {}  # symbols that a guard has shown to equal a size in the others
@@ -66,13 +67,14 @@ class Symbols:
                 self._narrow(n if low == 0 else -n)
             return False
         self.require(f"{n} == 0")
-        self._solve(n)
+        if self.learns:
+            self._solve(n)
         return True
 
     def _narrow(self, positive: Size) -> None:
         """Learns a bound from `positive > 0`, if that is a multiple of one atom plus a constant."""
         (monomial, factor), *others = [term for term in positive.terms.items() if term[0]]
-        if len(monomial) == 1 and not others:
+        if self.learns and len(monomial) == 1 and not others:
             atom, room = monomial[0], positive.terms.get((), 0) - 1
             if factor > 0:
                 atom.low = max(atom.low, -(room // factor))

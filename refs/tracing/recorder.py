@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,7 +19,7 @@ import prims
 from prims.graph import Node, Origin, ancestors
 from prims.library import LIBRARY_PRIMS
 from prims.prim import Kind, Prim, Spec, substitute
-from prims.sizes import Symbolic
+from prims.sizes import Symbolic, Symbols
 from prims.sizes.symint import to_torch
 from refs.core.registry import lookup
 from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
@@ -121,6 +122,12 @@ class Recorder(Tracer):
             torch.clear_autocast_cache()  # it would keep casts of proxies alive
         if self.refusal:
             raise Untraceable(self.refusal)
+
+    def use_symbols(self, symbols: Symbols, specs: dict[int, Spec]) -> None:
+        """`specs` has the symbolic ones of the caller's tensors, by id. Guards will name the user's line."""
+        self.has_symbols, self.symbolic_specs = True, specs
+        recorder = weakref.proxy(self)
+        symbols.place = lambda: recorder.location or user_line()
 
     def release(self) -> None:
         """Lets go of every tensor, and leaves the generator where checkpointing found it."""
