@@ -38,6 +38,26 @@ class Fallback:
     library: bool = False  # whether it is a library call, such as matmul, which is meant to stay with PyTorch
 
 
+@dataclass(eq=False)
+class ReplayNote:
+    """What has been replayed through CUDA graphs so far, and why the rest has not. It changes as calls go by."""
+
+    graphs: int = 0  # that were captured
+    launches: int = 0  # of kernels and library calls, in those
+    replays: int = 0
+    reasons: list[str] = field(default_factory=list)
+
+    def explain(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+
+    def __str__(self) -> str:
+        lines = [f"not replayed: {reason}" for reason in self.reasons]
+        if self.graphs:
+            lines.insert(0, f"CUDA graphs: {self.graphs} captured, of {self.launches} launches; {self.replays} replays")
+        return "\n".join(lines) or "not replayed: its shapes and inputs have not recurred yet"
+
+
 class Run(Protocol):
     def __call__(
         self, inputs: list[torch.Tensor], out: Sequence[torch.Tensor | None] | None = None, sizes: tuple[int, ...] = ()
@@ -63,3 +83,6 @@ class Program:
     wait: Callable[[], None] = lambda: None
     graph: Graph | None = None
     executable: Any = None  # the `Executable` that `run` follows, if there is just one
+    launchers: Sequence[Callable[[int, bytes, int], None]] = ()  # for the executable's kernels, once they are built
+    announce: Callable[[list, tuple], None] = lambda inputs, sizes: None  # tells listeners of a run, before it
+    replay: ReplayNote | None = None  # None where there are no CUDA graphs

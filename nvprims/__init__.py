@@ -4,6 +4,7 @@ from nvprims import shadowing  # noqa: F401  (first, as it explains why the impo
 
 # isort: split
 from executors.program import Unsupported as Unsupported
+from executors.replay.wrapper import release_cuda_graphs as release_cuda_graphs
 from nvprims.deferred.mode import TorchRefsNvfuserCapabilityMode as TorchRefsNvfuserCapabilityMode
 from nvprims.deferred.mode import TorchRefsNvfuserMode as TorchRefsNvfuserMode
 from nvprims.function.api import explain as explain

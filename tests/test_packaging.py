@@ -21,7 +21,8 @@ REPLACED = re.compile(r"triton|torch\._(refs|prims|decomp|inductor)")
 STAGES = {
     "executors": [
         "torch_hooks", "cache", "options", "program", "target", "events", "passes", "partition", "lowering", "fusion",
-        "scheduling", "cuda", "products", "runtime", "replay", "driver", "calls", "forwarding", "__init__",
+        "scheduling", "cuda", "products", "runtime", "launching", "replay", "driver", "calls", "forwarding",
+        "__init__",
     ],
     "nvprims": [
         "torch_hooks", "shadowing", "reporting", "capture", "autograd", "calls", "backend", "function", "jit_module",

@@ -3,10 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 import prims
 from executors.cuda.parameters import Parameter
 from executors.driver.aten import as_fallback
-from executors.driver.executable import (
+from executors.driver.plan import Plan, PlannedLaunch
+from executors.launching.executable import (
     Allocate,
     Call,
     Conform,
@@ -23,7 +26,6 @@ from executors.driver.executable import (
     Step,
     Tensor,
 )
-from executors.driver.plan import Plan, PlannedLaunch
 from prims.graph import PICK, Node, Update
 from prims.prim import Kind, Spec
 from prims.sizes import Symbolic, Symbols, identical
@@ -38,6 +40,10 @@ def _plain(value: Any) -> Any:
 
 def _layout(spec: Spec) -> Layout:
     return Layout(_plain(spec.shape), _plain(spec.strides), spec.dtype)
+
+
+def _device(node: Node) -> torch.device | None:
+    return node.operands[0].spec.device if node.operands else None
 
 
 class _Assembler:
@@ -81,7 +87,7 @@ class _Assembler:
 
     def parameter(self, parameter: Parameter) -> Any:
         if parameter.kind == "pointer":
-            return Pointer(self.buffer(parameter.source))
+            return Pointer(self.buffer(parameter.source), written=not parameter.type.startswith("const "))
         if parameter.kind == "seed":
             return Seed(self.buffer(parameter.source))
         if parameter.kind == "host":
@@ -105,7 +111,8 @@ class _Assembler:
         picks = [[pick for pick in self.picks[node] if pick.args[1] == i] for i in range(len(node.spec))]
         arguments = self.argument(tuple(args))
         results = tuple(self.new_buffer(*nodes) if nodes else None for nodes in picks)
-        self.steps.append(Call(node.prim.name, str(operator), arguments, results))
+        layouts = tuple(_layout(nodes[0].spec) if nodes else None for nodes in picks)
+        self.steps.append(Call(node.prim.name, str(operator), arguments, results, layouts, _device(node)))
         is_plain_product = node.prim is prims.matmul and not operator.name().startswith("aten::_")
         for nodes in picks:
             if not (is_plain_product or self.inspected.isdisjoint(nodes)):  # cuBLAS's result is always contiguous
@@ -121,7 +128,8 @@ class _Assembler:
         elif step not in self.plan.extern_calls:
             self.allocate(step)  # it has no elements
         elif step.prim is not PICK:
-            self.steps.append(Call(step.prim.name, None, self.argument(step.args), (self.new_buffer(step),)))
+            arguments, results = self.argument(step.args), (self.new_buffer(step),)
+            self.steps.append(Call(step.prim.name, None, arguments, results, (_layout(step.spec),), _device(step)))
 
     def with_frees(self) -> tuple[Step, ...]:
         """The steps, each followed by the release of what it was the last to use."""

@@ -12,7 +12,8 @@ from executors.driver.realigning import realigning
 from executors.driver.variants import Variants
 from executors.options import Options
 from executors.passes.pipeline import optimize
-from executors.program import Program, Unsupported
+from executors.program import Program, ReplayNote, Unsupported
+from executors.replay.wrapper import replaying
 from executors.runtime.emulator.target import emulator_target
 from executors.runtime.gpu import gpu_target
 from executors.target import Target
@@ -31,8 +32,12 @@ def target_for(graph: Graph, executor: str) -> Target | None:
     return gpu_target(gpus[0].index) if gpus else None
 
 
-def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = ()) -> Program:
+def compile_graph(
+    graph: Graph, options: Options, misaligned: Collection[int] = (), saved_from: int | None = None
+) -> Program:
     """`misaligned` lists the inputs that do not start at a multiple of 16 bytes.
+
+    The outputs from position `saved_from` on are only saved for backward: the user never gets them.
 
     The program holds for all sizes that meet the guards which the graph's symbols have when this returns.
     """
@@ -44,11 +49,14 @@ def compile_graph(graph: Graph, options: Options, misaligned: Collection[int] = 
     if target is None:
         return _leave_to_pytorch(graph, options)
 
+    note = ReplayNote()
+
     def compile_variant(graph: Graph) -> Program:
         tunes = options.autotune is not None and target.device.type == "cuda" and graph.symbols is None
         may_time = tunes and not torch.cuda.is_current_stream_capturing()
         chooser = tuner(target, options.autotune or 0) if may_time else None
-        return compile_generated(graph, options, target, misaligned, chooser)
+        program = compile_generated(graph, options, target, misaligned, chooser)
+        return replaying(program, target, options.cuda_graphs, saved_from, note)
 
     graph = optimize(graph, options)
     if graph.symbols is None:

@@ -14,11 +14,11 @@ from executors import events
 from executors.driver import plan_cache
 from executors.driver.assemble import assemble
 from executors.driver.aten import compile_aten, refuse_if_strict
-from executors.driver.executable import Executable, KernelCode
 from executors.driver.inspection import Compilation, announce
 from executors.driver.jobs import Chooser
-from executors.driver.launcher import Launcher, build_launcher
 from executors.driver.plan import make_plan
+from executors.launching.executable import Executable, KernelCode
+from executors.launching.launcher import Launcher, build_launcher
 from executors.options import Options
 from executors.program import Fallback, Program
 from executors.target import BuildError, Target
@@ -84,9 +84,9 @@ def compile_generated(
             return
         try:
             with events.stage("build"):
-                kernels = [build() for build in builds]
+                kernels = program.launchers = [build() for build in builds]
                 telling = "if events.listeners: tell(inputs, sizes)"
-                tell = partial(announce, program, Compilation(graph, options, target, misaligned))
+                tell = program.announce = partial(announce, program, Compilation(graph, options, target, misaligned))
                 program.run = build_launcher(executable, target, kernels, telling, events=events, tell=tell)
         except BuildError as failure:
             if options.strict or any(hasattr(node.prim, "cuda_source") for node in graph.nodes):

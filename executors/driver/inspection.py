@@ -10,8 +10,8 @@ import torch
 import prims
 from executors import events
 from executors.driver.assemble import assemble
-from executors.driver.launcher import build_launcher
 from executors.driver.plan import Plan, PlannedLaunch, make_plan
+from executors.launching.launcher import build_launcher
 from executors.options import Options
 from executors.passes.split_reductions import PARTIAL
 from executors.program import Kernel, Program

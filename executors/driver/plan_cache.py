@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from executors.driver import plain_data
-from executors.driver.executable import Executable
+from executors.launching.executable import Executable
 from executors.options import Options
 from executors.runtime import disk_cache
 from executors.target import Target

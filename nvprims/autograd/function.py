@@ -64,7 +64,7 @@ class Step:
         self.repeated = [k for k, node in enumerate(outputs) if position[node] != self.inputs + k]
 
         # Neither half waits for its kernels, so they are built side by side.
-        self.forward = compile_graph(forward, options, misaligned)
+        self.forward = compile_graph(forward, options, misaligned, saved_from=traced.outputs)
         self._cotangents = [node.spec for node in backward.inputs[len(saved) :]]
         self._backwards: dict[tuple, tuple[Program, list[int], Graph]] = {}
         has_loss = expect_loss and any(not spec.shape for spec in self._cotangents)

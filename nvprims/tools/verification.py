@@ -12,8 +12,8 @@ import torch
 
 import prims
 from executors.driver.assemble import assemble
-from executors.driver.launcher import build_launcher
 from executors.driver.plan import PlannedLaunch, make_plan
+from executors.launching.launcher import build_launcher
 from executors.options import Options, parse_options
 from executors.partition.split import split
 from executors.passes.legalize import PARTIAL

@@ -7,7 +7,7 @@ import nvprims
 import refs
 from executors.driver import generated, plain_data
 from executors.driver.compile import compile_graph
-from executors.driver.executable import Allocate, Call, Free, Launch
+from executors.launching.executable import Allocate, Call, Free, Launch
 from executors.options import Options
 from prims.fingerprint import fingerprint
 from refs.tracing.tracer import Tracer

@@ -35,6 +35,7 @@ class Tensor(NamedTuple):
 
 class Pointer(NamedTuple):
     buffer: int
+    written: bool = False
 
 
 class Seed(NamedTuple):
@@ -68,13 +69,16 @@ class Launch(NamedTuple):
 class Call(NamedTuple):
     """PyTorch computes a prim. For a library call or a fallback, `operator` is its name, such as "aten.mm.default".
 
-    `results` has the buffer for each of its results, or None for one that nothing uses.
+    `results` has the buffer for each of its results, or None for one that nothing uses, and `layouts` has what
+    each is expected to be. `device` is that of its first operand.
     """
 
     prim: str
     operator: str | None
     args: tuple
     results: tuple[int | None, ...]
+    layouts: tuple[Layout | None, ...]
+    device: torch.device | None
 
 
 class Conform(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from executors.driver.executable import (
+from executors.launching.executable import (
     Allocate,
     Call,
     Conform,
@@ -34,7 +34,7 @@ from prims.sizes.size import NAMESPACE
 Launcher = Callable[[int, bytes, int], None]
 
 
-def _seed_fields(seed: torch.Tensor) -> list[int]:
+def seed_fields(seed: torch.Tensor) -> list[int]:
     return [0, 0, seed.data_ptr()] if seed.is_cuda else [*seed.tolist(), 0]
 
 
@@ -64,7 +64,7 @@ class _Function:
         self.target, self.kernels = target, kernels
         self.scope: dict[str, Any] = NAMESPACE | {
             "empty": target.empty, "current_stream": target.stream, "declare": target.declare, "address": address_of,
-            "seed_fields": _seed_fields, "conform": _conform, "reinterpret": reinterpret, "flatten": flatten,
+            "seed_fields": seed_fields, "conform": _conform, "reinterpret": reinterpret, "flatten": flatten,
         }  # fmt: skip
         self.formulas: dict[str, str] = {}
         self._names: dict[int, str] = {}

@@ -1,0 +1,1 @@
+"""A compiled graph as plain data, and the function that runs it."""
