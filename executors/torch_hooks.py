@@ -50,3 +50,7 @@ _FUNCTIONS = {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "a
 def quickest_call(op: Any) -> Callable[..., Any]:
     """Torch's own functions parse their arguments in a third of the time that an overload takes."""
     return _FUNCTIONS.get(str(op), op._op)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]

@@ -18,11 +18,12 @@ from executors.options import Options
 from executors.passes.legalize import Destination
 from executors.passes.pipeline import legalize
 from executors.passes.split_reductions import FINISH
+from executors.products.planning import GENERATED, bind, generate_library_calls
 from executors.program import Kernel
 from executors.scheduling.heuristics import floor_power
 from executors.scheduling.problem import Problem, make_problem
 from executors.target import Properties
-from prims.graph import INPUT, Graph, Node, Update
+from prims.graph import INPUT, PICK, Graph, Node, Update
 from prims.sizes import hint
 
 _MAX_JOBS = 128  # in one launch
@@ -55,7 +56,9 @@ class _Planner:
         options: Options,
     ) -> None:
         self.device, self.properties = device, properties
-        self.legalized = legalized = legalize(graph, Destination(device, properties, cannot_generate), options)
+        destination = Destination(device, properties, cannot_generate)
+        graph = generate_library_calls(graph, destination, options, misaligned)
+        self.legalized = legalized = legalize(graph, destination, options)
         self.misaligned = {graph.inputs[i] for i in misaligned}
         self.misaligned |= {node for node, memory in legalized.aliases.items() if memory in self.misaligned}
         self.jobs: dict[Group, Job] = {}
@@ -132,7 +135,10 @@ class _Planner:
         order = in_order(self.fuser.live())
         order = [g for g in order if g.call or any(s.role is Role.UPDATE or s.node in self.stored for s in g.stages)]
         alike: dict[tuple, list[Group]] = defaultdict(list)
+        picks: dict[Node, list[Group]] = defaultdict(list)
         for group in order:
+            if isinstance(group.call, Node) and group.call.prim is PICK:
+                picks[group.call.args[0]].append(group)
             if group.stages:
                 job = self.jobs[group] = self.jobs.get(group) or self.job(group)
                 alike[job.likeness].append(group)
@@ -140,8 +146,14 @@ class _Planner:
         numbers: dict[Group, int] = {}  # of the kernel that does each group
         done, count = set(self.fuser.live()) - set(order), 0
         for group in order:
-            if group.call:
-                steps.append(group.call)
+            call = group.call
+            if isinstance(call, Node) and call.prim is GENERATED:
+                steps.append(self.launch_generated(group, [pick.call for pick in picks[call]], numbers))
+                numbers |= dict.fromkeys([group, *picks[call]], count)
+                done.update([group, *picks[call]])
+                count += 1
+            elif call and group not in done:
+                steps.append(call)
                 done.add(group)
             elif group not in done:
                 job = self.jobs[group]
@@ -153,6 +165,11 @@ class _Planner:
                 done.update(batch)
                 count += 1
         return steps
+
+    def launch_generated(self, group: Group, picks: list, numbers: dict[Group, int]) -> PlannedLaunch:
+        """A product or attention, whose kernel is already written."""
+        assert isinstance(group.call, Node)
+        return PlannedLaunch(*bind(group.call, picks, {numbers[g] for g in group.after if g in numbers}))
 
     def may_run_early(self, group: Group) -> bool:
         """A job that makes large results from little would only hold their memory for longer."""

@@ -23,8 +23,8 @@ struct Index { unsigned x, y, z; };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern unsigned char* shared_memory;
 
-// The memories that an address may be in.
-enum Space { LOCAL = 1, SHARED = 2, GLOBAL = 4, ANY = 7 };
+// The memories that an address may be in. EARLY allows a global access before the wait for the previous kernel.
+enum Space { LOCAL = 1, SHARED = 2, GLOBAL = 4, ANY = 7, EARLY = 8 };
 void check(const void* address, int bytes, int spaces);
 void copy(void* to, int to_spaces, const void* from, int from_spaces, int bytes);
 void copy_async(void* shared, const void* global, int bytes);
@@ -65,6 +65,19 @@ void sync_block();
 void cluster_arrive();
 void cluster_wait();
 unsigned load_peer(const unsigned* shared, unsigned rank);
+
+// What `fragments.cuh` needs. Kernels run one after another, and a prefetch must stay inside its tensor.
+void let_next_kernel_start();
+void wait_for_previous_kernel();
+NV_DEVICE void prefetch(const void* global) { host::check(global, 1, host::GLOBAL | host::EARLY); }
+template <int BYTES> NV_DEVICE void load_once(void* to, const void* from) {
+  static_assert(is_chunk<BYTES>);
+  host::copy(to, host::ANY, from, host::GLOBAL | host::EARLY, BYTES);
+}
+bool any_lane(bool condition);
+unsigned permute_bytes(unsigned low, unsigned high, unsigned selector);
+NV_DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { return (word & mask) ^ flip; }
+void multiply_tiles(bool bfloat, float* c, const unsigned* a, const unsigned* b);
 
 // One thread runs at a time, so these are atomic as they stand.
 template <class T> NV_DEVICE void atomic_add(T* address, T x) {

@@ -42,12 +42,16 @@ def unload_library(handle: int) -> None:
 
 
 def _compile(source: str, options: tuple[str, ...]) -> bytes:
+    # Through files: a process that is forked meanwhile would keep a pipe open, and the compiler would wait for it.
     with tempfile.TemporaryDirectory(prefix="nvprims-") as folder:
-        output = Path(folder, "library.so")
-        command = [_compiler(), *_OPTIONS, f"-I{FOLDER}", "-x", "c++", "-", *options, "-o", str(output)]
-        result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            raise BuildError(f"{command[0]} could not compile a kernel for the emulator:\n{result.stderr}")
+        text, log, output = (Path(folder, name) for name in ("source.cpp", "log", "library.so"))
+        text.write_text(source)
+        command = [_compiler(), *_OPTIONS, f"-I{FOLDER}", str(text), *options, "-o", str(output)]
+        with log.open("wb") as messages:
+            status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=messages, stderr=messages)
+        if status:
+            reason = log.read_text(errors="replace")
+            raise BuildError(f"{command[0]} could not compile a kernel for the emulator:\n{reason}")
         return output.read_bytes()
 
 

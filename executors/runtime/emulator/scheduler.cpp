@@ -19,12 +19,12 @@ unsigned char* nv::host::shared_memory;
 
 struct Range { size_t start, bytes; };
 
-// As `_Launch` in emulator.py.
+// As `_Launch` in target.py.
 struct Launch {
   void (*entry)(const void*);
   const void* parameters;
   const Range* storages;
-  unsigned storage_count, blocks, threads, cluster, shared_bytes;
+  unsigned storage_count, blocks, threads, cluster, shared_bytes, overlaps;
   char message[256];
 };
 
@@ -43,6 +43,9 @@ struct Thread {
   unsigned index, rank;
   const char* waiting_at;
   unsigned offered, lane_mask, received;  // of its shuffle
+  float* sums;                            // of its multiplication of tiles
+  const unsigned *left, *right;
+  bool overlaps;                          // whether the kernel before may still be running
   unsigned arrivals, waits;               // at the cluster's barrier
   Copy* copies;                           // started, and not yet waited for
   unsigned copy_count, copy_capacity, groups;
@@ -111,6 +114,7 @@ bool arrive(Barrier& barrier, unsigned count, void* call_site, const char* name)
 
 void thread_body() {
   launch->entry(launch->parameters);
+  if (self->overlaps) fail(FAULT, "ends without having waited for the previous kernel");
   free_stacks[free_count++] = self->stack;
   suspend();
 }
@@ -146,6 +150,7 @@ void reset_block(unsigned rank) {
     thread.stack = nullptr;
     thread.index = i;
     thread.rank = rank;
+    thread.overlaps = launch->overlaps;
     thread.arrivals = thread.waits = thread.copy_count = thread.groups = 0;
   }
 }
@@ -199,7 +204,10 @@ void nv::host::check(const void* address, int bytes, int spaces) {
   const Range* nearest = nullptr;
   auto distance = [&](const Range* range) { return labs((size_t)address - range->start - range->bytes / 2); };
   for (const Range* range = launch->storages; range < launch->storages + launch->storage_count; ++range) {
-    if (spaces & GLOBAL && within(address, bytes, range->start, range->bytes)) return;
+    if (spaces & GLOBAL && within(address, bytes, range->start, range->bytes)) {
+      if (self->overlaps && !(spaces & EARLY)) fail(FAULT, "accesses global memory before it has waited for the previous kernel");
+      return;
+    }
     if (!nearest || distance(range) < distance(nearest)) nearest = range;
   }
   Range shared = {(size_t)shared_memory, launch->shared_bytes};
@@ -207,6 +215,11 @@ void nv::host::check(const void* address, int bytes, int spaces) {
   fail(FAULT, "out of bounds: %d bytes at offset %ld of %s of %zu bytes", bytes, (size_t)address - nearest->start,
        nearest == &shared ? "shared memory" : "the nearest storage,", nearest->bytes);
 }
+
+void nv::let_next_kernel_start() {
+  if (self->overlaps) fail(FAULT, "lets the next kernel start before it has waited for the previous one");
+}
+void nv::wait_for_previous_kernel() { self->overlaps = false; }
 
 void nv::host::copy(void* to, int to_spaces, const void* from, int from_spaces, int bytes) {
   check(from, bytes, from_spaces);
@@ -250,6 +263,53 @@ unsigned nv::shuffle_xor(unsigned x, int mask) {
   }
   suspend();
   return self->received;
+}
+
+bool nv::any_lane(bool condition) {
+  self->offered = condition;
+  if (arrive(blocks[self->rank].warps[self->index / WARP], WARP, __builtin_return_address(0), "any_lane")) {
+    Thread* lanes = self - self->index % WARP;
+    unsigned any = 0;
+    for (unsigned lane = 0; lane < WARP; ++lane) any |= lanes[lane].offered;
+    for (unsigned lane = 0; lane < WARP; ++lane) lanes[lane].received = any;
+    release(lanes, WARP);
+  }
+  suspend();
+  return self->received;
+}
+
+unsigned nv::permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = low | (unsigned long long)high << 32;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+// `fragments.cuh` says which lane holds what. The last lane to arrive does the work of all.
+void nv::multiply_tiles(bool bfloat, float* c, const unsigned* a, const unsigned* b) {
+  self->sums = c, self->left = a, self->right = b;
+  if (arrive(blocks[self->rank].warps[self->index / WARP], WARP, __builtin_return_address(0), "multiply_tiles")) {
+    Thread* lanes = self - self->index % WARP;
+    auto half = [&](unsigned word, int i) {
+      const unsigned short bits = word >> 16 * i;
+      return bfloat ? bit_cast<float>((unsigned)bits << 16) : half_to_float(bits);
+    };
+    float left[16][16], right[16][8];
+    for (unsigned lane = 0; lane < WARP; ++lane)
+      for (int i = 0; i < 8; ++i) {
+        const int g = lane / 4, depth = lane % 4 * 2 + i % 2;
+        left[g + i / 2 % 2 * 8][depth + i / 4 * 8] = half(lanes[lane].left[i / 2], i % 2);
+        if (i < 4) right[depth + i / 2 * 8][g] = half(lanes[lane].right[i / 2], i % 2);
+      }
+    for (int row = 0; row < 16; ++row) {
+      float sums[8] = {};
+      for (int depth = 0; depth < 16; ++depth)
+        for (int column = 0; column < 8; ++column) sums[column] += left[row][depth] * right[depth][column];
+      for (int column = 0; column < 8; ++column) lanes[row % 8 * 4 + column / 2].sums[row / 8 * 2 + column % 2] += sums[column];
+    }
+    release(lanes, WARP);
+  }
+  suspend();
 }
 
 void nv::sync_block() {

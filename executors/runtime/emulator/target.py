@@ -32,6 +32,10 @@ _launching = threading.Lock()  # the scheduler's state is global
 os.register_at_fork(before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_launching.release)
 
 
+class BadData(IndexError, RuntimeError):
+    """A kernel met an index out of range, which is also how it refuses other data. Eager raises either type."""
+
+
 class KernelFault(RuntimeError):
     """A kernel broke a rule of the GPU's: bounds, alignment, barriers or the limits of a launch."""
 
@@ -42,6 +46,7 @@ class _Launch(ctypes.Structure):
         ("parameters", ctypes.c_char_p),
         ("storages", ctypes.POINTER(ctypes.c_size_t)),
         *((name, ctypes.c_uint) for name in ("storage_count", "blocks", "threads", "cluster", "shared_bytes")),
+        ("overlaps", ctypes.c_uint),
         ("message", ctypes.c_char * 256),
     ]
 
@@ -92,12 +97,12 @@ class _Emulator:
             bounds = [number for storage in storages for number in (storage.data_ptr(), storage.nbytes())]
             request = _Launch(
                 *(entry, parameters.ljust(size, b"\0"), (ctypes.c_size_t * len(bounds))(*bounds), len(storages)),
-                *(blocks, code.threads, code.cluster, code.shared_bytes),
+                *(blocks, code.threads, code.cluster, code.shared_bytes, code.overlaps),
             )
             with _launching:
                 status = run(ctypes.byref(request))
             if status == _BAD_INDEX:
-                raise IndexError(f"index out of range in kernel {code.name}")
+                raise BadData(f"index out of range in kernel {code.name}")
             if status:
                 raise KernelFault(f"{code.name}, {request.message.decode()}")
 
@@ -117,6 +122,15 @@ class _Emulator:
 _emulator = cache(_Emulator)
 _loading_scheduler = threading.Lock()
 _loaded_scheduler: list[ctypes.CDLL] = []
+
+
+def _free_after_fork() -> None:
+    """The thread that held the lock does not exist in the child."""
+    global _loading_scheduler
+    _loading_scheduler = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_free_after_fork)
 
 
 def _start_scheduler() -> Callable[[], bytes]:

@@ -1,0 +1,48 @@
+"""Reads a library call as attention for a few queries, if it is that."""
+
+from typing import NamedTuple
+
+import torch
+
+import prims
+from executors.products.regions import is_fixed
+from executors.torch_hooks import argument_names
+from prims.graph import Node
+
+MAX_QUERIES = 16
+_MAX_HEAD = 256
+
+
+class Attention(NamedTuple):
+    """Operands are (batch, heads, positions, width). `bias` is added to the scores, and broadcasts to their shape."""
+
+    query: Node
+    key: Node
+    value: Node
+    bias: Node | None
+    scale: float
+
+
+def as_attention(call: Node) -> Attention | None:
+    if call.prim is not prims.attention or not is_fixed((call.args, tuple(a.spec for a in call.operands))):
+        return None
+    operator, args, keywords = call.args
+    named = dict(zip(argument_names(operator), args)) | dict(keywords)
+    query, key, value = args[:3]
+    bias = named.get("attn_bias", named.get("attn_mask"))
+    if named.get("dropout_p") or named.get("is_causal") or query.dtype not in (torch.bfloat16, torch.float16):
+        return None
+    if not all(len(a.shape) == 4 and a.dtype is query.dtype and a.numel for a in (query, key, value)):
+        return None
+    batch, heads, queries, width = query.shape
+    if queries > MAX_QUERIES or any(a.shape[3] % 16 or a.shape[3] > _MAX_HEAD for a in (query, value)):
+        return None
+    if key.shape[:3] != value.shape[:3] or (key.shape[0], key.shape[3]) != (batch, width) or heads % key.shape[1]:
+        return None
+    if bias is not None:
+        scores = (batch, heads, queries, key.shape[2])
+        fits = len(bias.shape) <= 4 and all(n in (1, whole) for n, whole in zip(bias.shape[::-1], scores[::-1]))
+        if not fits or bias.dtype not in (query.dtype, torch.float32):
+            return None
+    scale = named.get("scale")
+    return Attention(query, key, value, bias, width**-0.5 if scale is None else float(scale))

@@ -1,0 +1,326 @@
+"""The template for attention of a few queries.
+
+The queries of all the heads that share their keys are the *rows* of one tensor-core tile, so keys and values are read
+once. The keys are cut into *chunks*, which are dealt in turn to the warps of a cluster; a warp skips those that the
+mask hides. Each warp keeps a running softmax, and the warps' results are merged by their peaks, in a fixed order.
+
+Lane 4g + t holds row g (and g + 8) of the queries, the scores and the result. Of a chunk it reads the keys that become
+its column g of the scores, and the values and the mask at the neighbouring keys whose scores it gets.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import gcd
+
+import torch
+
+import prims
+from executors.cuda.expressions import STORAGE
+from executors.lowering.index import ZERO, Index, linear
+from executors.lowering.terms import Term
+from executors.products.appends import Append, read_in_place
+from executors.products.attention_calls import MAX_QUERIES, as_attention
+from executors.products.fetches import Fetches, Unpacker, pairs
+from executors.products.templates import EXPERIMENT, WARP, Declined, Draft, Grid, variable
+from prims.graph import Node
+
+_TILE = 8  # rows in half a tile, and its columns
+_MAX_CHUNKS = 32 * WARP  # of a warp: each lane has a word of bits for which are visible
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Measured on an H100, with caches of 128 to 32,768 positions."""
+
+    warps: int = 8
+    prefetch: int = 0
+    cluster: int = 8
+    least_warps: int = 4
+    blocks_per_sm: int = 2  # that clusters are widened to reach
+    long_chunk_width: int = 64  # up to this width of a head, the registers hold a chunk of 32 keys rather than 16
+    lone_block_bytes: int = 2**19  # that a block may read while most multiprocessors idle, before the library wins
+
+
+TUNING = Tuning()
+
+
+def _spread(width: int, lanes: int, lane: Index) -> list[Index]:
+    """A lane's share of a head's positions, in stretches of up to 16 bytes that lie beside the next lane's."""
+    stretch = gcd(width // lanes, 8)
+    return [lane * stretch + (i // stretch * lanes * stretch + i % stretch) for i in range(width // lanes)]
+
+
+class _Attention:
+    def __init__(self, draft: Draft) -> None:
+        (call,) = (node for node in draft.graph.nodes if node.prim is prims.attention)
+        attention = as_attention(call)
+        assert attention is not None
+        if draft.properties.capability < (8, 0):
+            raise Declined("the device lacks these tensor-core instructions")
+        self.draft, self.attention, self.dtype = draft, attention, attention.query.dtype
+        self.batches, self.heads, self.queries, self.key_width = attention.query.shape
+        self.length, self.value_width = attention.value.shape[2:]
+        scatters = read_in_place(draft)
+        self.batch = variable("batch", self.batches)
+        self.members = self._heads_that_share()
+        self.groups, self.rows = self.heads // self.members, self.members * self.queries
+        self.group = variable("group", self.groups)
+        self.halves = range(-(-self.rows // _TILE))
+        self._divide_keys()
+        self._lower()
+        reads, block_axes = [*self.key_terms, *self.value_terms], self.batch.axes | self.group.axes
+        self.appends = [Append(draft, *found, reads, block_axes, WARP * self.warps) for found in scatters]
+
+    def _cached(self, node: Node, head: Index, key: Index, position: Index) -> Term:
+        return self.draft.lowering.value(node, (self.batch, head // (self.heads // node.shape[1]), key, position))
+
+    def _heads_that_share(self) -> int:
+        """The most neighbouring heads that have the same keys and values, and whose queries fit in one tile."""
+        key = variable("key", self.length)
+
+        def share(count: int) -> bool:
+            heads = [variable("group", self.heads // count) * count + member for member in range(count)]
+            for node in (self.attention.key, self.attention.value):
+                position = variable("position", node.shape[3])
+                if len({self._cached(node, head, key, position) for head in heads}) > 1:
+                    return False
+            return True
+
+        return next(n for n in range(MAX_QUERIES // self.queries, 0, -1) if self.heads % n == 0 and share(n))
+
+    def _divide_keys(self) -> None:
+        properties = self.draft.properties
+        self.chunk = 32 if max(self.key_width, self.value_width) <= TUNING.long_chunk_width else 16
+        self.chunks = -(-self.length // self.chunk)
+        clusters, wanted = self.batches * self.groups, properties.multiprocessors * TUNING.blocks_per_sm
+        self.cluster, self.warps = 1, TUNING.warps
+        while self.cluster < min(properties.max_cluster, TUNING.cluster) and 2 * self.cluster * clusters <= wanted:
+            if 2 * self.cluster * TUNING.least_warps > self.chunks:
+                break
+            self.cluster *= 2
+        while self.warps > TUNING.least_warps and self.cluster * self.warps >= 2 * self.chunks:
+            self.warps //= 2
+        self.turns = -(-self.chunks // (self.cluster * self.warps))
+        block_bytes = self.length * (self.key_width + self.value_width) * self.dtype.itemsize // self.cluster
+        is_lone = 3 * clusters * self.cluster < properties.multiprocessors
+        if self.turns > _MAX_CHUNKS or (is_lone and block_bytes > TUNING.lone_block_bytes):
+            raise Declined("too few blocks would share a long cache")
+
+    def _row(self, row: Index) -> tuple[Index, Index, Index]:
+        """The batch, the head and the query of a row."""
+        return self.batch, self.group * self.members + row // self.queries, row % self.queries
+
+    def _bias(self, row: Index, key: Index) -> Term:
+        bias = self.attention.bias
+        assert bias is not None
+        point = (*self._row(row), key)[4 - len(bias.shape) :]
+        return self.draft.lowering.value(bias, tuple(i if n > 1 else ZERO for i, n in zip(point, bias.shape)))
+
+    def _lower(self) -> None:
+        draft, attention, head = self.draft, self.attention, self.group * self.members
+        rows = [variable(f"row{half}", self.rows) for half in self.halves]
+        depths = _spread(self.key_width, 4, variable("t", 4))
+        self.query_terms = [[draft.lowering.value(attention.query, (*self._row(r), d)) for d in depths] for r in rows]
+        self.key_terms = [self._cached(attention.key, head, variable("key", self.length), d) for d in depths]
+        two_keys = [variable(name, self.length) for name in ("even", "odd")]
+        columns = _spread(self.value_width, _TILE, variable("g", _TILE))
+        self.value_terms = [self._cached(attention.value, head, key, d) for d in columns for key in two_keys]
+        self.bias_terms = [self._bias(row, key) for row in rows for key in two_keys] if attention.bias else []
+        self.tiles = self.chunk // _TILE
+        self.query_fetches = Fetches(draft.writer, (term for run in self.query_terms for term in run))
+        self.key_fetches = Fetches(draft.writer, self.key_terms, self.tiles, once=True)
+        self.value_fetches = Fetches(draft.writer, self.value_terms, self.tiles, once=True)
+        self.bias_fetches = Fetches(draft.writer, self.bias_terms, self.tiles)
+        for fetches, terms in ((self.key_fetches, self.key_terms), (self.value_fetches, self.value_terms)):
+            if 2 * len(fetches.all) > len(terms) + 4:
+                raise Declined("the cache does not lie along the width of a head")
+
+    def _key_at(self, offset: str) -> str:
+        """Lanes past the end repeat the last key."""
+        key = f"chunk * {self.chunk} + {offset}"
+        return f"min((Index)({key}), (Index){self.length - 1})" if self.length % self.chunk else key
+
+    @contextmanager
+    def _each_tile(self) -> Iterator[None]:
+        """Column n of tile i is key `2 * tiles * (n // 2) + 2 * i + n % 2` of the chunk."""
+        with self.draft.loop("i", self.tiles):
+            self.draft.define(
+                key=self._key_at(f"g / 2 * {2 * self.tiles} + 2 * i + g % 2"),
+                even=self._key_at(f"t * {2 * self.tiles} + 2 * i"),
+                odd=self._key_at(f"t * {2 * self.tiles} + 2 * i + 1"),
+            )
+            yield
+
+    def _define_chunk(self, turn: str) -> None:
+        self.draft.define(chunk=f"({turn} * {self.warps} + warp) * {self.cluster} + part")
+
+    def write(self) -> Grid:
+        draft, scope = self.draft, self.draft.scope()
+        draft.define(warp="threadIdx.x / 32", lane="threadIdx.x % 32", g="lane / 4", t="lane % 4")
+        draft.define(part=f"block % {self.cluster}", group=f"block / {self.cluster} % {self.groups}")
+        draft.define(batch=f"block / {self.cluster * self.groups}")
+        draft.define(**{f"row{half}": f"min(g + {_TILE * half}, {self.rows - 1})" for half in self.halves})
+        if TUNING.prefetch:
+            self._prefetch(scope)
+        draft.wait_for_previous_kernel()
+        for append in self.appends:
+            append.issue(scope)
+        self.query_fetches.declare()
+        self.query_fetches.issue(scope)
+        self._find_visible(scope)
+        for append in self.appends:
+            append.store(scope)
+        arrived = self.query_fetches.arrived(scope)
+        queries = [pairs(arrived, run, self.dtype) for run in self.query_terms]
+        if self.appends:
+            draft.line("nv::sync_block();")
+        draft.line("float peak[2] = {nv::minus_infinity(), nv::minus_infinity()}, total[2] = {};")
+        draft.line(f"float sums[{self.value_width // _TILE}][4] = {{}};")
+        with draft.loop("turn", self.turns, unroll=1):
+            self._define_chunk("turn")
+            hidden = "!nv::any_lane(lane == turn % 32 && visible >> turn / 32 & 1)"
+            draft.line(f"if ({hidden if self.attention.bias else f'chunk >= {self.chunks}'}) continue;")
+            self._attend_to_chunk(scope.inner(), queries)
+        if EXPERIMENT.get("trigger") == 2:
+            draft.line("nv::let_next_kernel_start();")
+        self._merge(scope)
+        team = f"{self.warps} warps" + (f" in clusters of {self.cluster}" if self.cluster > 1 else "")
+        description = f"{team}; {self.members} heads share their keys, in chunks of {self.chunk}"
+        blocks_per_sm = TUNING.blocks_per_sm if self.value_width <= 128 else 1
+        return Grid(self.batches * self.groups * self.cluster, self.warps, self.cluster, blocks_per_sm, description)
+
+    def _prefetch(self, scope: Unpacker) -> None:
+        """Each warp's first chunk sets out from memory before the queries or the mask are known."""
+        draft, head, key = self.draft, self.group * self.members, variable("key", self.length)
+        caches = (self.attention.key, self.attention.value)
+        starts = [self._cached(node, head, key, ZERO + at) for node in caches for at in range(0, node.shape[3], 64)]
+        with draft.block(""):
+            self._define_chunk("0")
+            draft.define(key=f"chunk * {self.chunk} + lane")
+            with draft.only_if(f"lane < {self.chunk}", f"key < {self.length}"):
+                Fetches(draft.writer, starts).prefetch(scope.inner())
+
+    def _find_visible(self, scope: Unpacker) -> None:
+        """Sets a bit for each of the warp's chunks in which some row sees some key.
+
+        A bias of the dtype's lowest number hides a key too, provided that every row sees the first key in full.
+        """
+        draft, bias = self.draft, self.attention.bias
+        if bias is None:
+            return
+
+        def biases(scope: Unpacker, key: Index) -> list[str]:
+            return list(dict.fromkeys(scope.name(self._bias(ZERO + row, key)) for row in range(self.rows)))
+
+        lowest = torch.finfo(bias.dtype).min
+        sees_first = " & ".join(f"({name} > {lowest / 2!r}f)" for name in biases(scope, ZERO))
+        draft.line(f"const float hidden = {sees_first} ? {lowest!r}f : nv::minus_infinity();")
+        draft.line("unsigned visible = 0;")
+        with draft.loop("turn", self.turns, unroll=min(self.turns, 8)):
+            self._define_chunk("turn")
+            draft.define(key=f"min((Index)(chunk * {self.chunk} + lane % {self.chunk}), (Index){self.length - 1})")
+            is_hidden = " & ".join(
+                f"({name} <= hidden)" for name in biases(scope.inner(), variable("key", self.length))
+            )
+            draft.line(f"const bool seen = nv::any_lane(!({is_hidden})) && chunk < {self.chunks};")
+            draft.line("visible |= (unsigned)(seen && lane == turn % 32) << turn / 32;")
+
+    def _mma(self, sums: str, rows: list[list[str]], columns: list[str]) -> None:
+        """`rows` has two words for each half of the tile that is in use."""
+        upper, lower = (*rows, ["0", "0"])[:2]
+        operands = ", ".join([upper[0], lower[0], upper[1], lower[1], *columns])
+        self.draft.line(f"nv::mma<{STORAGE[self.dtype]}>({sums}, {operands});")
+
+    def _attend_to_chunk(self, scope: Unpacker, queries: list[list[str]]) -> None:
+        draft = self.draft
+        for fetches in (self.bias_fetches, self.key_fetches, self.value_fetches):
+            if fetches.all:
+                fetches.declare()
+                with self._each_tile():
+                    fetches.issue(scope.inner(), "i")
+        draft.line(f"float scores[{self.tiles}][4] = {{}};")
+        scale = scope.name(draft.lowering.number(self.attention.scale, torch.float32))
+        with self._each_tile():
+            inner = self.bias_fetches.arrived(self.key_fetches.arrived(scope, "i"), "i")
+            keys = pairs(inner, self.key_terms, self.dtype)
+            for i in range(0, len(keys), 2):
+                self._mma("scores[i]", [words[i : i + 2] for words in queries], keys[i : i + 2])
+            for i in range(2 * len(self.halves)):
+                score = f"fmaf(scores[i][{i}], {scale}, {inner.name(self.bias_terms[i]) if self.bias_terms else 0})"
+                if self.length % self.chunk:
+                    is_key = f"chunk * {self.chunk} + t * {2 * self.tiles} + 2 * i + {i % 2} < {self.length}"
+                    score = f"{is_key} ? {score} : nv::minus_infinity()"
+                draft.line(f"scores[i][{i}] = {score};")
+        self._weigh_scores()
+        draft.line(f"unsigned values[{self.tiles}][{self.value_width // _TILE}];")
+        with self._each_tile():
+            for column, word in enumerate(pairs(self.value_fetches.arrived(scope, "i"), self.value_terms, self.dtype)):
+                draft.line(f"values[i][{column}] = {word};")
+        with draft.loop("i", self.tiles // 2), draft.loop("column", self.value_width // _TILE):
+            weights = [[f"weights[2 * i][{half}]", f"weights[2 * i + 1][{half}]"] for half in self.halves]
+            self._mma("sums[column]", weights, ["values[2 * i][column]", "values[2 * i + 1][column]"])
+
+    def _weigh_scores(self) -> None:
+        """Raises each row's peak to this chunk's, rescales what it has summed, and turns the scores into weights."""
+        draft, line = self.draft, self.draft.line
+        line(f"unsigned weights[{self.tiles}][{len(self.halves)}];")
+        with draft.loop("half", len(self.halves)):
+            line("float top = peak[half];")
+            with draft.loop("i", 2 * self.tiles):
+                line("top = nv::maximum(top, scores[i / 2][2 * half + i % 2]);")
+            line("top = nv::across<4, true>(top);")
+            line("const float fade = nv::softmax_weight(peak[half], top);")
+            line("peak[half] = top, total[half] *= fade;")
+            with draft.loop("i", 2 * self.value_width // _TILE):
+                line("sums[i / 2][2 * half + i % 2] *= fade;")
+            with draft.loop("i", self.tiles):
+                line("const float even = nv::softmax_weight(scores[i][2 * half], top);")
+                line("const float odd = nv::softmax_weight(scores[i][2 * half + 1], top);")
+                line(f"total[half] += even + odd, weights[i][half] = nv::pair_of<{STORAGE[self.dtype]}>(even, odd);")
+
+    def _merge(self, scope: Unpacker) -> None:
+        """A row's record in shared memory is its values, then its peak and its total. Warps merge, then blocks."""
+        draft, line, width = self.draft, self.draft.line, self.value_width
+        pitch = width + 2
+        draft.shared("float", "of_warps", 4 * self.warps * self.rows * pitch)
+        with draft.loop("half", len(self.halves)):
+            line("const float row_total = nv::across<4>(total[half]);")
+            with draft.block(f"if (g + {_TILE} * half < {self.rows})"):
+                line(f"float* const record = of_warps + (warp * {self.rows} + g + {_TILE} * half) * {pitch};")
+                line(f"if (t == 0) record[{width}] = peak[half], record[{width + 1}] = row_total;")
+                for i in range(2):
+                    for number, column in enumerate(_spread(width, _TILE, variable("t", 4) * 2 + i)):
+                        line(f"record[{scope.show(column)}] = sums[{number}][2 * half + {i}];")
+        line("nv::sync_block();")
+        source, blocks, warps = "of_warps", 1, self.warps
+        if self.cluster > 1:
+            draft.shared("float", "of_block", 4 * self.rows * pitch)
+            with self._merged(source, blocks, warps):
+                line(f"float* const record = of_block + row * {pitch};")
+                line("record[column] = all.value;")
+                line(f"if (column == 0) record[{width}] = all.peak, record[{width + 1}] = all.total;")
+            line(f"nv::sync_cluster<{self.cluster}>();")
+            source, blocks, warps = "of_block", self.cluster, 1
+        with self._merged(source, blocks, warps):
+            (result,) = draft.graph.outputs
+            address = linear((*self._row(variable("row", self.rows)), variable("column", width)), result.spec.strides)
+            value = "all.total == 0 ? 0 : all.value / all.total"
+            line(f"nv::write_one({scope.inner().address(result, address.replace({}))}, {value});")
+        if self.cluster > 1:
+            line(f"nv::sync_cluster<{self.cluster}>();")
+
+    @contextmanager
+    def _merged(self, records: str, blocks: int, warps: int) -> Iterator[None]:
+        """For each element of the result, `all` merges the records of so many blocks and warps. Blocks share that."""
+        draft, width = self.draft, self.value_width
+        own = self.rows * width // blocks
+        with draft.block(f"for (int own = threadIdx.x; own < {own}; own += {WARP * self.warps})"):
+            draft.define(at=f"part * {own} + own" if blocks > 1 else "own", row=f"at / {width}", column=f"at % {width}")
+            form, first = f"<{blocks}, {warps}, {self.rows * (width + 2)}>", f"{records} + row * {width + 2}"
+            draft.line(f"const nv::Attended all = nv::merge_attended{form}({first} + {width}, {first} + column);")
+            yield
+
+
+def write_attention(draft: Draft) -> Grid:
+    return _Attention(draft).write()

@@ -1,0 +1,191 @@
+"""Loads that are issued long before their use, in the widest accesses that their addresses allow.
+
+A thread's share of an operand is a list of terms, one for each element. The loads among them that need no data are
+gathered into fetches, whose raw words wait in registers. The terms are computed from those words when they are due.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from executors.cuda.expressions import REGISTER, STORAGE
+from executors.cuda.scope import Scope, Writer
+from executors.lowering.index import Index
+from executors.lowering.terms import Op, Term, reachable
+from executors.products.fields import CASTS, field_of
+from prims.graph import Node
+
+WIDEST = 16  # bytes in one access
+GIVEN = "given"  # the op of a term whose value the template supplies
+_WIDEST_FIELD = 16  # bits
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The loads of neighbouring elements, as one access."""
+
+    name: str
+    loads: tuple[Term, ...]
+
+    @property
+    def buffer(self) -> Node:
+        return self.loads[0].detail
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.loads) * self.loads[0].dtype.itemsize
+
+
+class Unpacker(Scope):
+    """A scope in which some loads are already in registers: `fetched` has the C++ words and the position of each.
+
+    All its other loads are coherent, since the kernel may overlap the one before it.
+    """
+
+    def __init__(self, writer: Writer, parent: "Unpacker | None" = None) -> None:
+        super().__init__(writer, {}, parent)
+        self.fetched: dict[Term, tuple[str, int]] = dict(parent.fetched) if parent else {}
+
+    def inner(self) -> "Unpacker":
+        return Unpacker(self.writer, self)
+
+    def read_at(self, buffer: Node, first: Index, count: int, width: int, wanted: str = "") -> str:
+        form, address = f"<{count}, {width}, false>", self.address(buffer, first)
+        return f"nv::read_if{form}({wanted}, {address})" if wanted else f"nv::read{form}({address})"
+
+    def name(self, term: Term) -> str:
+        """C++ for the term's value, after the statements that compute it."""
+        for needed in reachable([term], lambda t: t in self.names or self._from_words(t) is not None):
+            if needed in self.names:
+                continue
+            if (text := self._from_words(needed)) is not None:
+                self.names[needed] = self.define(REGISTER[needed.dtype], "t", text)
+            else:
+                self.compute([needed])
+        return self.names[term]
+
+    def pair(self, low: Term, high: Term, dtype: torch.dtype) -> str:
+        """A word that holds two terms of a 16-bit dtype, as the tensor cores take them."""
+        text = self._in_pairs(low, high, dtype)
+        if text is None:
+            text = f"nv::pair_of<{STORAGE[dtype]}>({self.name(_unrounded(low))}, {self.name(_unrounded(high))})"
+        return text if text.endswith("]") else self.define("unsigned", "pair", text)
+
+    def _in_pairs(self, low: Term, high: Term, dtype: torch.dtype) -> str | None:
+        """An expression that works on both halves at once and rounds as eager does, if there is one."""
+        if low.dtype is not dtype or high.dtype is not dtype:
+            return None
+        if low in self.fetched and high in self.fetched:
+            return _halves(*self._word(low), *self._word(high))
+        fields = [field for field in map(field_of, (low, high)) if field and field.load in self.fetched]
+        if len(fields) == 2 and fields[0][2:] == fields[1][2:] and fields[0].converts_in_pairs(dtype):
+            (first, low_bit), (second, high_bit) = (self._word(field.load) for field in fields)
+            word = _halves(first, low_bit + fields[0].start, second, high_bit + fields[1].start)
+            _, _, bits, signed, addend = fields[0]
+            return f"nv::fields_to_pair<{STORAGE[dtype]}, {bits}, {int(signed)}, {addend}>({word})"
+        low, high = _unrounded(low), _unrounded(high)
+        if low.op != high.op or low.op not in ("add", "sub", "mul"):
+            return None
+        operands = [self._in_pairs(_unwidened(a), _unwidened(b), dtype) for a, b in zip(low.args, high.args)]
+        return f"nv::{low.op}_pairs<{STORAGE[dtype]}>({operands[0]}, {operands[1]})" if all(operands) else None
+
+    def _word(self, load: Term) -> tuple[str, int]:
+        """The word that holds a fetched element, and the bit at which it starts."""
+        words, position = self.fetched[load]
+        word, byte = divmod(position * load.dtype.itemsize, 4)
+        return f"{words}.word[{word}]", 8 * byte
+
+    def _from_words(self, term: Term) -> str | None:
+        if term in self.fetched:
+            if term.dtype is torch.float8_e4m3fn:
+                word, bit = self._word(term)
+                return f"nv::e4m3_in({word}, {bit // 8})"
+            words, position = self.fetched[term]
+            return f"nv::element<{STORAGE[term.dtype]}>({words}, {position})"
+        field = field_of(term) if REGISTER[term.dtype] == "float" else None
+        if field is None or field.load not in self.fetched or field.bits > _WIDEST_FIELD:
+            return None
+        word, bit = self._word(field.load)
+        return f"nv::field_to_float<{bit + field.start}, {field.bits}, {int(field.signed)}, {field.addend}>({word})"
+
+
+def _unrounded(term: Term) -> Term:
+    """The operand of a final rounding, which packing repeats anyway."""
+    return term.args[0] if term.op in CASTS and term.args[0].dtype is torch.float32 else term
+
+
+def _unwidened(term: Term) -> Term:
+    return term.args[0] if term.op in CASTS and term.dtype is torch.float32 else term
+
+
+def _halves(first: str, low_bit: int, second: str, high_bit: int) -> str:
+    """A word whose halves start with those bits of two words. At least 8 bits of each are kept, or 16 if aligned."""
+    if first == second and high_bit == low_bit + 16:
+        return f"{first} >> {low_bit}" if low_bit else first
+    words = [f"{word} >> {bit % 8}" if bit % 8 else word for word, bit in ((first, low_bit), (second, high_bit))]
+    low, high = low_bit // 8, high_bit // 8 + 4
+    return f"nv::permute_bytes({words[0]}, {words[1]}, 0x{high | 1}{high}{low | 1}{low})"
+
+
+def _needs_no_data(load: Term) -> bool:
+    return not any(term.op in (Op.LOAD, GIVEN) for term in reachable(load.needs))
+
+
+class Fetches:
+    """The fetches behind some terms. Each has `slots` copies, so that as many sets of them can be in flight."""
+
+    def __init__(self, writer: Writer, terms: Iterable[Term], slots: int = 1, once: bool = False) -> None:
+        self.writer, self.slots, self.once = writer, slots, once
+        neighbours: dict[tuple, dict[int, Term]] = defaultdict(dict)
+        for term in reachable(terms):
+            if term.op == Op.LOAD and _needs_no_data(term):
+                neighbours[term.detail, term.mask, term.index - term.index.constant][term.index.constant] = term
+        self.all = [Fetch(writer.fresh("words"), run) for loads in neighbours.values() for run in self._runs(loads)]
+
+    def _runs(self, loads: dict[int, Term]) -> Iterable[tuple[Term, ...]]:
+        for start in sorted(loads):
+            if start in loads:
+                first = loads[start]
+                count = self.writer.width(first.detail, first.index, WIDEST // first.dtype.itemsize)
+                while any(start + i not in loads for i in range(count)):
+                    count //= 2
+                yield tuple(loads.pop(start + i) for i in range(count))
+
+    @property
+    def registers(self) -> int:
+        """That one slot takes."""
+        return sum(max(fetch.nbytes // 4, 1) for fetch in self.all)
+
+    def declare(self) -> None:
+        for fetch in self.all:
+            self.writer.line(f"nv::Words<{fetch.nbytes}> {fetch.name}[{self.slots}];")
+
+    def _places(self, scope: Unpacker) -> Iterable[tuple[Fetch, str, str | None]]:
+        """Each fetch with its address, and the condition under which it happens."""
+        for fetch in self.all:
+            first = fetch.loads[0]
+            yield fetch, scope.address(fetch.buffer, first.index), scope.name(first.mask) if first.mask else None
+
+    def issue(self, scope: Unpacker, slot: str = "0") -> None:
+        for fetch, address, wanted in self._places(scope):
+            text = f"nv::fetch<{fetch.nbytes}, {str(self.once).lower()}>({address})"
+            text = f"{wanted} ? {text} : nv::Words<{fetch.nbytes}>{{}}" if wanted else text
+            self.writer.line(f"{fetch.name}[{slot}] = {text};")
+
+    def prefetch(self, scope: Unpacker) -> None:
+        """Asks for the same bytes to be brought into the L2 cache."""
+        for _, address, wanted in self._places(scope):
+            self.writer.line(f"{f'if ({wanted}) ' if wanted else ''}nv::prefetch({address});")
+
+    def arrived(self, scope: Unpacker, slot: str = "0") -> Unpacker:
+        """An inner scope in which the terms are computed from that slot."""
+        inner = scope.inner()
+        for fetch in self.all:
+            inner.fetched |= {load: (f"{fetch.name}[{slot}]", i) for i, load in enumerate(fetch.loads)}
+        return inner
+
+
+def pairs(scope: Unpacker, terms: Sequence[Term], dtype: torch.dtype) -> list[str]:
+    return [scope.pair(low, high, dtype) for low, high in zip(terms[::2], terms[1::2])]

@@ -1,0 +1,200 @@
+"""Cuts regions out of a graph, and puts one node that launches a kernel in the place of each.
+
+A region is a library call or a few, and the work around them that their kernel takes in. It is handed to the kernel's
+writer as a graph of its own, so regions that are alike, as the layers of a model are, are written once.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import prims
+from executors.cuda.expressions import STORAGE
+from executors.passes.legalize import Destination
+from executors.products.templates import GeneratedKernel, Inputs, Template, write_once
+from prims.graph import INPUT, PICK, Graph, Node, Update, interpret, walk_back
+from prims.prim import Kind, Prim, Spec, substitute
+from prims.sizes import Symbolic
+
+_MAX_OPERATIONS = 64  # that one operand takes in
+_MAX_SELECTIONS = 6  # of those that choose between sources, each of which may double the work
+_MAX_PARTS = 8  # of a cat
+_MAX_OPERANDS = 64
+_SELECTIONS = (prims.cat, prims.pad, prims.overlay)
+_MOVES = (prims.clone, prims.gather, prims.iota, prims.full, *_SELECTIONS)
+
+
+def _compute_by_prims(kernel: GeneratedKernel, operands: tuple) -> tuple:
+    return tuple(interpret(kernel.graph.outputs, dict(zip(kernel.graph.inputs, operands))))
+
+
+GENERATED = Prim(
+    "generated",
+    Kind.GRAPH,
+    lambda kernel, operands: tuple(node.spec for node in kernel.graph.outputs),
+    _compute_by_prims,
+    "The outputs of `kernel.graph` on these operands, by a kernel that also makes that graph's updates.",
+)
+
+
+@dataclass
+class Region:
+    """`results` are the nodes among `inside` that the kernel stores. It makes the `updates` of inputs itself."""
+
+    calls: list[Node]
+    inside: set[Node]
+    results: list[Node]
+    updates: list[Update] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.nodes = sorted(self.inside, key=lambda node: node.number)
+        self.operands = list(dict.fromkeys(a for node in self.nodes for a in node.operands if a not in self.inside))
+
+    def as_graph(self) -> Graph:
+        new = {a: Node(INPUT, (a.spec, number), a.spec) for number, a in enumerate(self.operands)}
+        inputs = list(new.values())
+        for node in self.nodes:
+            new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
+        updates = [Update(new[target], new[value]) for target, value in self.updates]
+        return Graph(inputs, [new[node] for node in self.results], updates)
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether no size or number in a spec, or in a node's arguments, is symbolic."""
+    if isinstance(value, tuple):
+        return all(map(is_fixed, value))
+    return not isinstance(value, Symbolic)
+
+
+def is_free(node: Node) -> bool:
+    """Whether computing it again costs less than reading it."""
+    if node.prim is prims.convert_element_type:
+        return node.args[0].dtype.itemsize < node.dtype.itemsize
+    return node.prim.kind is Kind.VIEW or node.prim in (prims.iota, prims.full)
+
+
+class Surroundings:
+    """What the search for regions needs to know of the whole graph, and the regions that it has found."""
+
+    def __init__(self, graph: Graph, destination: Destination, misaligned: Collection[Node]) -> None:
+        self.graph, self.destination, self.misaligned = graph, destination, misaligned
+        self.ends = {*graph.outputs, *graph.effects, *(node for update in graph.updates for node in update)}
+        self.users: dict[Node, list[Node]] = defaultdict(list)
+        # The number of the latest call that a node depends on. A region reads only what is older than its first call,
+        # so regions never wait for each other in a circle, and calls keep their order.
+        self.latest_call: dict[Node, int] = {}
+        for node in graph.nodes:
+            for operand in node.operands:
+                self.users[operand].append(node)
+            is_call = node.prim.kind in (Kind.LIBRARY, Kind.GRAPH) or node.prim is prims.seed
+            own = node.number if is_call and node.prim not in (INPUT, PICK) else -1
+            self.latest_call[node] = max([own, *(self.latest_call[operand] for operand in node.operands)])
+        self.found: list[tuple[Region, GeneratedKernel]] = []
+        self.stored: set[Node] = set()  # by the kernels found so far
+
+    def can_read(self, node: Node) -> bool:
+        spec = node.spec
+        here = isinstance(spec, Spec) and spec.device == self.destination.device
+        return here and spec.dtype in STORAGE and is_fixed(spec) and node.numel > 0
+
+    def can_compute(self, node: Node) -> bool:
+        """Whether each of its elements is a term."""
+        if not (node.prim.kind in (Kind.VIEW, Kind.ELEMENTWISE) or node.prim in _MOVES):
+            return False
+        if node.prim is prims.cat and len(node.operands) > _MAX_PARTS:
+            return False
+        if not (all(map(self.can_read, (node, *node.operands))) and is_fixed(node.args)):
+            return False
+        return node.prim.kind is Kind.VIEW or self.destination.cannot_generate(node) is None
+
+    def take_in(
+        self,
+        wanted: Iterable[Node],
+        readers: Collection[Node],
+        worth: Callable[[Node], bool] = lambda node: True,
+        shared: bool = False,
+    ) -> set[Node]:
+        """The nodes behind `wanted` that a kernel computes, rather than reads, for the `readers` inside it.
+
+        Those are the free ones, and those that are `worth` it and that nothing else needs, unless `shared` allows that.
+        A reduction is taken in if `worth` says so.
+        """
+        taken: set[Node] = set()
+        private, seen = set(readers), set(wanted)
+        latest_first = [(-node.number, node) for node in seen]
+        heapq.heapify(latest_first)
+        operations = selections = 0
+        while latest_first:
+            node = heapq.heappop(latest_first)[1]
+            if node in self.stored or not (self.can_compute(node) or node.prim.kind is Kind.REDUCTION):
+                continue
+            is_private = node not in self.ends and all(user in private for user in self.users[node])
+            if not is_free(node):
+                has_room = operations < _MAX_OPERATIONS and selections < _MAX_SELECTIONS
+                if not (has_room and (is_private or (shared and node not in self.ends)) and worth(node)):
+                    continue
+                operations, selections = operations + 1, selections + (node.prim in _SELECTIONS)
+            taken.add(node)
+            if is_private:
+                private.add(node)
+            for operand in set(node.operands) - seen:
+                seen.add(operand)
+                heapq.heappush(latest_first, (-operand.number, operand))
+        return taken
+
+    def try_region(self, region: Region, template: Template) -> bool:
+        """Writes the region's kernel and keeps it, unless the template declines."""
+        operands = region.operands
+        if len(operands) > _MAX_OPERANDS or not all(a.root is a and self.can_read(a) for a in operands):
+            return False
+        misaligned = tuple(number for number, a in enumerate(operands) if a in self.misaligned)
+        # A kernel of ours runs first, and lets no other start before all that preceded this graph has finished.
+        follows_a_kernel = any(a in self.stored or a.prim.kind not in (Kind.LIBRARY, Kind.GRAPH) for a in operands)
+        at_rest = tuple(number for number, a in enumerate(operands) if a.prim is INPUT and follows_a_kernel)
+        kernel = write_once(template, region.as_graph(), Inputs(misaligned, at_rest), self.destination.properties)
+        if kernel is not None:
+            self.found.append((region, kernel))
+            self.stored.update(region.results)
+        return kernel is not None
+
+    def rewritten(self) -> Graph:
+        """The graph with a `GENERATED` node for each region, where the first of the region's calls was."""
+        graph = self.graph
+        region_of = {node: found for found in self.found for node in (*found[0].results, *found[0].calls)}
+        new: dict[Node, Node] = {node: node for node in graph.inputs}
+
+        def sources(node: Node) -> Sequence[Node]:
+            return region_of[node][0].operands if node in region_of else node.operands
+
+        def copy(node: Node) -> None:
+            if node not in region_of:
+                new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
+                return
+            region, kernel = region_of[node]
+            launch = Node(GENERATED, (kernel, tuple(new[a] for a in region.operands)), origin=region.calls[0].origin)
+            new.update(dict.fromkeys(region.calls, launch))
+            for number, result in enumerate(region.results):
+                new[result] = Node(PICK, (launch, number), result.spec, result.origin)
+
+        made = {update for region, _ in self.found for update in region.updates}
+        updates = [update for update in graph.updates if update not in made]
+        effects = [*graph.effects, *(node for region, _ in self.found if region.updates for node in region.results)]
+        ends = [*graph.outputs, *effects, *(node for update in updates for node in update)]
+        live = walk_back(ends, lambda node: False, sources)
+        for node in sorted({*live, *(region.calls[0] for region, _ in self.found)}, key=lambda node: node.number):
+            waiting = [node]  # a region may read what came after its first call, which then moves up
+            while waiting:
+                if waiting[-1] in new:
+                    waiting.pop()
+                elif missing := [source for source in sources(waiting[-1]) if source not in new]:
+                    waiting += missing
+                else:
+                    copy(waiting.pop())
+        return replace(
+            graph,
+            outputs=[new[node] for node in graph.outputs],
+            updates=[Update(new[target], new[value]) for target, value in updates],
+            effects=[new[node] for node in effects],
+        )
