@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.utils.dlpack
@@ -69,7 +69,10 @@ def graph_break_after(graph: Any) -> tuple[str, str] | None:
     if cause is None or not cause.graph_break:
         return None
     frames = [frame for frame in cause.user_stack if not frame.filename.startswith(TORCH_FOLDER)]
-    return cause.reason.strip().partition("\n")[0], f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    reason = cause.reason.strip().partition("\n")[0]
+    if reason.startswith("generic_jump"):
+        reason = "a tensor's data is read to choose a branch"
+    return reason, f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
 
 
 def captured_stream(number: int) -> Any:
@@ -84,6 +87,17 @@ def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]
 
 def dynamo_errors() -> tuple[type[Exception], ...]:
     return (torch._dynamo.exc.TorchDynamoException,)
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """While Dynamo compiles a frame, has it leave that frame to Python."""
+    raise torch._dynamo.exc.Unsupported(reason)
+
+
+def traced_code() -> list[Any]:
+    """The code of the frame that Dynamo is compiling, and of all that it has inlined."""
+    context = torch._guards.TracingContext.try_get()
+    return context.traced_code if context else []
 
 
 def dynamo_locks() -> list[Any]:

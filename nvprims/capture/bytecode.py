@@ -69,6 +69,7 @@ class Reading:
     sets_on_first: str = ""  # an attribute that it sets on its first argument
     passes_first: bool = False  # whether it does more with its first argument than read attributes
     compares: bool = False  # whether it may ask if two objects are the same
+    tests_identity: bool = False  # whether it does so with `is`
     formats: bool = False  # whether it turns values into text
 
 
@@ -203,5 +204,8 @@ class _Reader:
         reading.formats |= op.name.startswith("FORMAT_")
         if op.name in ("IS_OP", "CONTAINS_OP") or (op.name == "COMPARE_OP" and op.value in ("==", "!=")):
             reading.compares |= op.joins or self.ops[i - 1].name != "LOAD_CONST"
+        if op.name == "IS_OP":
+            start = next(k for k in range(i - 1, -1, -1) if self.ops[k].name not in _ATTRIBUTE)
+            reading.tests_identity |= self.ops[start].name != "LOAD_CONST" and self.ops[start].value != "torch"
         if self._is_first(op) and self.ops[i + 1].name not in (*_ATTRIBUTE, "STORE_ATTR", "LOAD_SUPER_ATTR"):
             reading.passes_first = True

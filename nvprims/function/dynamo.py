@@ -21,6 +21,7 @@ from nvprims import torch_hooks
 from nvprims.backend.entry_points import CompiledGraph
 from nvprims.backend.session import session
 from nvprims.calls.lock import compiling
+from nvprims.function.blind_spots import BlindSpots
 from nvprims.function.leftovers import Leftovers
 
 _SETTINGS = {
@@ -44,23 +45,32 @@ def _call(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
 class Capture:
     def __init__(self, options: Options, whole: bool = False) -> None:
         """With `whole`, a function that does not make one graph is not captured."""
-        name = f"call_{next(_numbers)}"
-        entry = types.FunctionType(
-            _call.__code__.replace(co_name=name), {"__name__": __name__, "__builtins__": vars(builtins)}, name
-        )
+        self._options, self._whole = options, whole
+        self._start()
 
-        def backend(graph: GraphModule, example_inputs: Any) -> CompiledGraph:
+    def _start(self) -> None:
+        """With nothing in Dynamo's cache."""
+        name, options = f"call_{next(_numbers)}", self._options
+        scope = {"__name__": __name__, "__builtins__": vars(builtins)}
+        entry = types.FunctionType(_call.__code__.replace(co_name=name), scope, name)
+
+        def backend(graph: GraphModule, example_inputs: Any, **keywords: Any) -> CompiledGraph:
             return CompiledGraph(graph, options)
 
         with compiling():  # the first imports Dynamo
-            isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-            isolation: dict[str, Any] = {"isolate_recompiles": True} if isolates else {}
-            self._run = torch.compile(entry, backend=backend, dynamic=options.dynamic, fullgraph=whole, **isolation)
+            self.blind_spots = BlindSpots()
+            settings: dict[str, Any] = {"options": {"guard_filter_fn": self.blind_spots.review}}
+            if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+                settings["isolate_recompiles"] = True
+            self._run = torch.compile(
+                entry, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
+            )
             self._configure = torch_hooks.dynamo_settings(_SETTINGS)
-        self._options = options
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
+        if self.blind_spots.classes_changed():
+            self._start()
         outer = session.ran
         restore = self._configure()
         try:

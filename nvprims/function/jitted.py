@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from executors import events
 from executors.cache import BoundedCache
 from executors.options import Options
-from executors.program import Unsupported
+from executors.program import Fallback, Unsupported
 from nvprims import torch_hooks
 from nvprims.calls import fallbacks
 from nvprims.calls.cache import MOST_SIGNATURES, Entries
@@ -137,9 +137,12 @@ class Jitted(Entries, Transparent, Generic[P, R]):
             reason = f"{reason}, and Dynamo failed: {failure}"
         else:
             self._graphs = graphs
+            refused = self._capture.blind_spots.refused
             if not graphs:
-                reason = f"{reason}, and Dynamo captured no graph"
+                reason = refused or f"{reason}, and Dynamo captured no graph"
                 self._forget_latest(fallbacks.ran_eagerly(fallbacks.name_of(fn), reason, self._heard))
+            elif refused:
+                fallbacks.warn(Fallback(f"a part of {fallbacks.name_of(fn)}", refused), self._heard)
             return result
         return self._run_eagerly(reason, args, kwargs, warns=True)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from executors.options import Options, parse_options
-from nvprims.calls.jitted import Jitted
+from nvprims.function.jitted import Jitted
 
 
 def _run_graph(gm: torch.fx.GraphModule, *args: Any) -> Any:

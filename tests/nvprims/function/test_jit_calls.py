@@ -137,7 +137,7 @@ def test_a_numpy_argument_is_never_stale(x):
     assert_close(fast(x, array), x * 2)
 
 
-def test_control_flow_on_data_runs_eagerly_and_says_why(x):
+def test_control_flow_on_data_splits_the_function_and_says_why(x):
     def fn(x):
         x.add_(1)
         return x * 2 if x.sum() > 0 else -x
@@ -146,7 +146,7 @@ def test_control_flow_on_data_runs_eagerly_and_says_why(x):
     for shift in (5, -5):
         ours, theirs = x + shift, x + shift
         assert_close((fast(ours), ours), (fn(theirs), theirs))
-    assert "data is read" in reasons(fast) and __file__ in reasons(fast)
+    assert "data is read" in reasons(fast) and __file__ in fast.report.fallbacks[-1].location
     with pytest.raises(nvprims.Unsupported, match="data is read"):
         jit(fn, strict=True)(x)
 

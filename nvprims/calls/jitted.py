@@ -1,3 +1,0 @@
-"""The former home of `Jitted`."""
-
-from nvprims.function.jitted import Jitted as Jitted
