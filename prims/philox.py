@@ -11,12 +11,15 @@ A *dealing* says which bits each element takes:
                                        its threads in turn. `coarse` says that half a word would have done
 """
 
+import itertools
+import threading
 from typing import Any
 
 import torch
 
 SHORT = ("short",)
 _WORD = 0xFFFFFFFF
+_reserving = threading.Lock()
 
 
 def draw_seed(device: torch.device, blocks: int) -> torch.Tensor:
@@ -27,10 +30,21 @@ def draw_seed(device: torch.device, blocks: int) -> torch.Tensor:
     """
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return torch.randint(2**62, (2,), device=device)
-    generator = torch.cuda.default_generators[device.index]
-    key, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + 4 * blocks)
+    key, offset = reserve(torch.cuda.default_generators[device.index], 4 * blocks)
     return torch.tensor([key - (key >> 63 << 64), offset // 4], device="cpu")
+
+
+def reserve(generator: torch.Generator, count: int) -> tuple[int, int]:
+    """The generator's seed and offset. The offset moves on by `count`, so no other thread gets the same pair.
+
+    Torch has no call that reads and moves the offset at once, and eager's own draws do not take our lock. So the calls
+    are chained by iterators: with no bytecode between them, no other thread can start a draw there.
+    """
+    offsets, to_advance = itertools.tee(iter(generator.get_offset, None))
+    advances = map(generator.set_offset, map(count.__add__, to_advance))
+    with _reserving:
+        key, offset, _ = next(zip(iter(generator.initial_seed, None), offsets, advances))
+    return key, offset
 
 
 def words(key: torch.Tensor, step: torch.Tensor, streams: torch.Tensor) -> torch.Tensor:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from refs.core.dispatch import Dispatcher, by_ref
 from refs.core.eager import EAGER
-from refs.core.registry import Ref, lookup
-from refs.core.value import NoRef
-from refs.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits, is_composite
+from refs.core.registry import Ref
+from refs.torch_hooks import has_subclass, honour_lazy_bits
 from refs.tracing.proxy import Proxy
 
 # These look after memory or answer for it, and have nothing to compute. Forward-mode differentiation calls several.
@@ -32,7 +32,7 @@ def call_function(func: Callable[..., Any], args: tuple, kwargs: dict[str, Any])
     return (out if out.shape == rank.shape else out.resize_(rank.shape)).copy_(rank)
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(Dispatcher):
     def __init__(self, owner: "TorchRefsMode") -> None:
         super().__init__()
         self.owner = owner
@@ -48,11 +48,24 @@ class _Operators(TorchDispatchMode):
         if op._schema.is_mutable and op.overloadpacket.__name__.startswith("_foreach_"):
             torch.autograd.graph.increment_version(kwargs.get("out", args[0]))  # their kernels would have
         honour_lazy_bits()
-        function = lookup(op)
-        if function is None and is_composite(op):
-            with self:
-                return decompose(op, args, kwargs)
-        return self.owner._run_operator(op, function, args, kwargs)
+        return self.dispatch(op, args, kwargs)
+
+    def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        owner, caller = self.owner, self.owner._caller or op
+
+        def run(function: Ref) -> Any:
+            if owner.should_fallback_fn and owner.should_fallback_fn(owner, caller, function, args, kwargs):
+                return op(*args, **kwargs)
+            with torch._C.DisableTorchFunction():
+                return EAGER.call(function, args, kwargs)
+
+        def leave(reason: str) -> Any:
+            marker = op.namespace == "profiler"  # as round an optimizer step
+            if owner.strict and not marker and op.overloadpacket.__name__ not in _BOOKKEEPING:
+                raise RuntimeError(f"no _refs support for {resolve_name(caller) or caller} ({op}): {reason}")
+            return op(*args, **kwargs)
+
+        return by_ref(op, run, leave)
 
 
 class TorchRefsMode(TorchFunctionMode):
@@ -84,18 +97,3 @@ class TorchRefsMode(TorchFunctionMode):
             return call_function(func, args, kwargs or {})
         finally:
             self._caller = outer
-
-    def _run_operator(self, op: Any, function: Ref | None, args: tuple, kwargs: dict) -> Any:
-        caller, reason = self._caller or op, ""
-        if function is not None:
-            if self.should_fallback_fn and self.should_fallback_fn(self, caller, function, args, kwargs):
-                return op(*args, **kwargs)
-            try:
-                with torch._C.DisableTorchFunction():
-                    return EAGER.call(function, args, kwargs)
-            except NoRef as refusal:
-                reason = f": {refusal}"
-        marker = op.namespace == "profiler"  # as round an optimizer step
-        if self.strict and not marker and op.overloadpacket.__name__ not in _BOOKKEEPING:
-            raise RuntimeError(f"no _refs support for {resolve_name(caller) or caller} ({op}){reason}")
-        return op(*args, **kwargs)

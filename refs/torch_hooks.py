@@ -56,6 +56,8 @@ def overload_of_custom_op(definition: Any) -> OpOverload:
     return definition._opoverload
 
 
+push_mode = torch._C._push_on_torch_dispatch_stack
+pop_mode = torch._C._pop_torch_dispatch_stack
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 no_function_handler = torch._C._disabled_torch_function_impl
 under_transform = torch._C._are_functorch_transforms_active

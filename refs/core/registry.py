@@ -15,6 +15,7 @@ from prims.prim import Prim, interpreter
 from refs.core.destinations import check_out, check_overlap
 from refs.core.eager import EAGER
 from refs.core.mutation import store_in_place, store_out
+from refs.core.signatures import Declaration, Public, public_signature
 from refs.core.value import REFS, Value
 from refs.torch_hooks import OpOverload, is_composite
 
@@ -61,21 +62,17 @@ def public(function: Ref, out: bool = False) -> Ref:
             return body(*args, **kwargs) if kwargs else function(*args)
         return DIRECT.get(wrapper, EAGER.call)(body, args, kwargs)
 
-    if out:
-        signature = inspect.signature(function)
-        keyword = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-        parameters = sorted([*signature.parameters.values(), keyword], key=lambda p: p.kind)
-        wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    wrapper.__signature__ = public_signature(function, out)  # type: ignore[attr-defined]
     return wrapper
 
 
-def ref(*operators: str, out: bool = False, method: bool = True) -> Callable[[Ref], Ref]:
+def ref(*operators: str, out: bool = False, method: bool = True) -> Declaration:
     """Declares a public ref with torch's signature, which also `implements` the given operators.
 
     With `method`, other refs can call it on a `Value`. Only refs of the top-level namespace should.
     """
 
-    def declare(function: Ref) -> Ref:
+    def declare(function: Ref) -> Any:
         implements(*operators)(function)
         wrapper = public(function, out)
         if method:
@@ -85,7 +82,7 @@ def ref(*operators: str, out: bool = False, method: bool = True) -> Callable[[Re
     return declare
 
 
-def in_place(functional: Ref, method: bool = True) -> Ref:
+def in_place(functional: Ref, method: bool = True) -> Public[torch.Tensor]:
     """The public in-place variant of a ref: `add_ = in_place(add)`."""
     function = functional.__wrapped__  # type: ignore[attr-defined]
 
@@ -99,7 +96,7 @@ def in_place(functional: Ref, method: bool = True) -> Ref:
     return ref(method=method)(variant)
 
 
-def honours_inplace(function: Ref) -> Ref:
+def honours_inplace(function: Callable[..., Value]) -> Callable[..., Value]:
     """Writes the result into the input when the function's `inplace` argument is true."""
     place = list(inspect.signature(function).parameters).index("inplace")
 

@@ -8,6 +8,7 @@ import torch
 import prims
 from prims.layout import any_negative
 from prims.sizes import hint
+from refs.core.checks import check_fits
 from refs.core.promotion import opmath, to_complex, to_dtype
 from refs.core.registry import implements, ref
 from refs.core.value import Operand, Value, context
@@ -107,6 +108,8 @@ def linspace(start: Operand, end: Operand, steps: int, *, dtype: Dtype = None, d
     dtype, device = _spaced_dtype("linspace", start, end, steps, dtype), canonical_device(device)
     if dtype is torch.bool and steps > 1:
         raise NotImplementedError("linspace is not implemented for bool")
+    if steps > 1:
+        check_fits(dtype, start, end)
     wide = opmath(dtype)
     if not (dtype.is_floating_point or dtype.is_complex):
         wide = torch.float64 if device.type == "cpu" else torch.float32
@@ -123,6 +126,8 @@ def logspace(
     dtype, device = _spaced_dtype("logspace", start, end, steps, dtype), canonical_device(device)
     if dtype is torch.bool and steps > 1:
         raise NotImplementedError("logspace is not implemented for bool")
+    if steps > 1:
+        check_fits(dtype, start, end)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     if device.type != "cpu" and not (dtype.is_floating_point or dtype.is_complex):
         wide = torch.float32

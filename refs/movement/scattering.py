@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import prims
+from refs.core.checks import check_fits
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, canonical_dim, format_strides, with_format, with_strides
@@ -151,6 +152,7 @@ def _slices(name: str, input: Value, dim: int, index: Value, source: Value) -> t
 def index_add(input: Value, dim: int, index: Value, source: Value, *, alpha: Operand = 1) -> Value:
     """A copy in which slice `i` of `source`, times `alpha`, is added at position `index[i]` along `dim`."""
     a, indices, source = _slices("index_add", input, dim, index, source)
+    check_fits(a.dtype, alpha)
     source = widen(source)
     if isinstance(alpha, Value) or alpha != 1:
         source = prims.mul(source, filled(source.shape, alpha, source.dtype, source.device))

@@ -7,7 +7,8 @@ import torch
 
 import prims
 from prims.elementwise import category
-from refs.core.promotion import Promotion, elementwise, fitted, is_host_scalar, opmath, result_dtype, to_dtype
+from refs.core.checks import check_fits, checked, parameter_dtype
+from refs.core.promotion import Promotion, elementwise, is_host_scalar, opmath, result_dtype, to_dtype
 from refs.core.registry import implements, in_place, ref
 from refs.core.shapes import with_format
 from refs.core.value import Operand, Value
@@ -22,14 +23,22 @@ from refs.pointwise.operands import (
 )
 
 
-def _check_factor(name: str, factor: Operand, dtype: torch.dtype) -> None:
-    kind = operand_category(factor)
+def _is_default(alpha: Operand) -> bool:
+    return type(alpha) is int and alpha == 1
+
+
+def _check_alpha(alpha: Operand, input: Operand, other: Operand) -> None:
+    if _is_default(alpha):
+        return
+    kind, dtype = operand_category(alpha), result_dtype(input, other)
     if kind == "b" and dtype is not torch.bool:
-        raise RuntimeError(f"Boolean {name} only supported for Boolean results.")
+        raise RuntimeError("Boolean alpha only supported for Boolean results.")
     if kind == "f" and category(dtype) in "bi":
-        raise RuntimeError(f"For integral input tensors, argument {name} must not be a floating point number.")
+        raise RuntimeError("For integral input tensors, argument alpha must not be a floating point number.")
     if kind == "c" and not dtype.is_complex:
-        raise RuntimeError(f"For non-complex input tensors, argument {name} must not be a complex number.")
+        raise RuntimeError("For non-complex input tensors, argument alpha must not be a complex number.")
+    if isinstance(input, Value) or isinstance(other, Value):
+        check_fits(parameter_dtype(dtype, first_tensor(input, other).device), alpha)
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Value:
@@ -40,24 +49,25 @@ def multiply_add(a: Any, b: Any, c: Any) -> Value:
     return prims.add(prims.mul(a, b) if isinstance(a, Value) or isinstance(b, Value) else a * b, c)
 
 
-@ref("add", out=True)
 @elementwise("input", "other")
+def _add(input: Operand, other: Operand, alpha: Operand) -> Value:
+    if _is_default(alpha):
+        return prims.add(input, other)
+    return multiply_add(other, scalar(alpha, first_tensor(input, other)), input)
+
+
+@ref("add", out=True)
 def add(input: Operand, other: Operand, alpha: Operand = 1) -> Value:
     """`input + alpha * other`."""
-    if type(alpha) is int and alpha == 1:
-        return prims.add(input, other)
-    like = first_tensor(input, other)
-    _check_factor("alpha", alpha, like.dtype)
-    return multiply_add(other, scalar(alpha, like), input)
+    _check_alpha(alpha, input, other)
+    return _add(input, other, alpha)
 
 
 @elementwise("input", "other")
 def _subtract(input: Operand, other: Operand, alpha: Operand) -> Value:
-    if type(alpha) is int and alpha == 1:
+    if _is_default(alpha):
         return prims.sub(input, other)
-    like = first_tensor(input, other)
-    _check_factor("alpha", alpha, like.dtype)
-    return multiply_add(other, scalar(-alpha, like), input)
+    return multiply_add(other, scalar(-alpha, first_tensor(input, other)), input)
 
 
 @ref("sub", out=True)
@@ -65,6 +75,7 @@ def sub(input: Operand, other: Operand, alpha: Operand = 1) -> Value:
     """`input - alpha * other`."""
     if "b" in (operand_category(input), operand_category(other)):
         raise NotImplementedError("Subtraction, the `-` operator, with a bool tensor is not supported. Use `^` or `~`.")
+    _check_alpha(alpha, input, other)
     return _subtract(input, other, alpha)
 
 
@@ -98,8 +109,20 @@ def true_divide(input: Operand, other: Operand) -> Value:
     return _quotient(input, other)
 
 
+def _divisor(divisor: Any, like: Value) -> Any:
+    """On the CPU, eager refuses to divide an integer by zero. On a GPU it gives some number."""
+    if category(like.dtype) != "i" or like.device.type != "cpu":
+        return divisor
+    if isinstance(divisor, Value):
+        return checked(divisor, prims.ne(divisor, 0), "ZeroDivisionError")
+    if divisor == 0 and like.numel():
+        raise RuntimeError("ZeroDivisionError")
+    return divisor
+
+
 @elementwise("input", "other")
 def _truncated_quotient(input: Operand, other: Operand, rounded_to: torch.dtype | None) -> Value:
+    other = _divisor(other, first_tensor(input, other))
     quotient = (
         _quotient(input, other) if first_tensor(input, other).dtype.is_floating_point else prims.div(input, other)
     )
@@ -128,7 +151,7 @@ def _wraps(rest: Value, divisor: Any) -> Value:
 @elementwise("input", "other")
 def floor_divide(input: Operand, other: Operand) -> Value:
     """`input // other`, as Python computes it."""
-    a, b = as_tensors(input, other)
+    a, b = as_tensors(input, _divisor(other, first_tensor(input, other)))
     rest = prims.fmod(a, b)
     if category(a.dtype) == "i":
         fits = isinstance(other, int) and torch.iinfo(a.dtype).min <= other <= torch.iinfo(a.dtype).max
@@ -150,19 +173,24 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     return trunc_divide(input, other) if rounding_mode == "trunc" else floor_divide(input, other)
 
 
-@ref("fmod", out=True)
 @binary()
-def fmod(input: Value, other: Value) -> Value:
+def _rest(input: Value, other: Value, given: Operand, floored: bool) -> Value:
+    """`given` is the divisor as the caller had it. If that is a number, the kernel need not test it."""
+    divisor = _divisor(other if isinstance(given, Value) else given, input)
+    rest = prims.fmod(input, divisor if isinstance(given, Value) else other)
+    return prims.where(_wraps(rest, other), prims.add(rest, other), rest) if floored else rest
+
+
+@ref("fmod", out=True)
+def fmod(input: Operand, other: Operand) -> Value:
     """The remainder of a truncated division, which has the sign of `input`."""
-    return prims.fmod(input, other)
+    return _rest(input, other, given=other, floored=False)
 
 
 @ref("remainder", out=True)
-@binary()
-def remainder(input: Value, other: Value) -> Value:
+def remainder(input: Operand, other: Operand) -> Value:
     """The remainder of a floored division, which has the sign of `other`."""
-    rest = prims.fmod(input, other)
-    return prims.where(_wraps(rest, other), prims.add(rest, other), rest)
+    return _rest(input, other, given=other, floored=True)
 
 
 _SIMPLE_POWERS: dict[Any, Any] = {
@@ -195,7 +223,7 @@ def pow(input: Operand, exponent: Operand) -> Value:
             raise RuntimeError("Integers to negative integer powers are not allowed.")
         if exponent in _SIMPLE_POWERS:
             return _simple_power(input, exponent)
-        fitted(exponent, result_dtype(input, exponent))  # raises on overflow
+        check_fits(result_dtype(input, exponent), exponent)
     elif not isinstance(input, Value):
         return with_format(_power(input, exponent))
     return _power(input, exponent)
@@ -239,6 +267,7 @@ def rfloordiv(input: Operand, other: Operand) -> Value:
 @elementwise("input", "tensor1", "tensor2")
 def addcmul(input: Value, tensor1: Value, tensor2: Value, *, value: Operand = 1) -> Value:
     """`input + value * tensor1 * tensor2`."""
+    check_fits(input.dtype, value)
     if is_one(value):
         return multiply_add(tensor1, tensor2, input)
     return multiply_add(prims.mul(tensor1, tensor2), scalar(value, input), input)
@@ -246,6 +275,7 @@ def addcmul(input: Value, tensor1: Value, tensor2: Value, *, value: Operand = 1)
 
 @elementwise("input", "tensor1", "tensor2")
 def _add_quotient(input: Value, tensor1: Value, tensor2: Value, value: Operand) -> Value:
+    check_fits(input.dtype, value)
     quotient = prims.div(tensor1, tensor2)
     return prims.add(input, quotient) if is_one(value) else multiply_add(quotient, scalar(value, input), input)
 
@@ -275,6 +305,7 @@ def lerp(input: Value, end: Value, weight: Operand) -> Value:
             raise RuntimeError(f"expected dtype {input.dtype} for `{name}` but got dtype {a.dtype}")
     if category(input.dtype) in "bi":
         raise NotImplementedError(f"lerp is not implemented for {input.dtype}")
+    check_fits(opmath(input.dtype), weight)
     return _interpolate(input, end, weight)
 
 

@@ -2,12 +2,13 @@
 
 import torch
 
-from refs.core.registry import Ref, ref
+from refs.core.registry import ref
+from refs.core.signatures import Public
 from refs.core.value import Value
 from refs.pointwise.copies import to
 
 
-def _cast(name: str, dtype: torch.dtype) -> Ref:
+def _cast(name: str, dtype: torch.dtype) -> Public[torch.Tensor]:
     def cast(input: Value, *, memory_format: torch.memory_format = torch.preserve_format) -> Value:
         return to(input, dtype, memory_format=memory_format)
 

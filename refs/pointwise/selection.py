@@ -8,7 +8,8 @@ import torch
 import prims
 from prims.elementwise import category
 from prims.layout import contiguous_strides
-from refs.core.promotion import Promotion, elementwise, fitted, is_host_scalar, result_dtype, to_dtype
+from refs.core.checks import check_fits, parameter_dtype
+from refs.core.promotion import Promotion, elementwise, is_host_scalar, result_dtype, to_dtype
 from refs.core.registry import in_place, ref
 from refs.core.shapes import broadcast, broadcast_shape, result_strides, with_strides
 from refs.core.value import NoRef, Operand, Value
@@ -60,7 +61,7 @@ def masked_fill(input: Value, mask: Value, value: Operand) -> Value:
         raise RuntimeError(f"expected self and mask to be on the same device, but got {input.device} and {mask.device}")
     if isinstance(value, Value) and not is_host_scalar(value) and value.device != input.device:
         raise RuntimeError(f"masked_fill: Expected inputs to be on same device, but got {input.device}, {value.device}")
-    fitted(value, input.dtype)  # raises on overflow
+    check_fits(input.dtype, value)
     result = _select(mask, value, input, input.dtype)
     return with_strides(result, contiguous_strides(result.shape))
 
@@ -99,10 +100,9 @@ def clamp(input: Value, min: Operand | None = None, max: Operand | None = None) 
     """`minimum(maximum(input, min), max)`, where either bound may be missing."""
     if min is None and max is None:
         raise RuntimeError("torch.clamp: At least one of 'min' or 'max' must not be None")
+    check_fits(parameter_dtype(input.dtype, first_tensor(input, min, max).device), min, max)
     for bound, limit in ((min, prims.maximum), (max, prims.minimum)):
         if bound is not None:
-            if category(input.dtype) == "i":
-                fitted(bound, input.dtype)  # raises on overflow
             input = limit(input, bound)
     return input
 

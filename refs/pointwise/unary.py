@@ -10,23 +10,24 @@ from prims.elementwise import category
 from prims.prim import Prim
 from refs.core.promotion import Promotion, elementwise, to_dtype
 from refs.core.registry import Ref, in_place, ref
+from refs.core.signatures import Public
 from refs.core.value import Value
 from refs.pointwise.operands import require
 
 to_float = elementwise("input", promotion=Promotion.INT_TO_FLOAT)
 
 
-def _declare(prim: Prim, doc: str, promote: Callable[[Ref], Ref], formula: Ref) -> Ref:
+def _declare(prim: Prim, doc: str, promote: Callable[[Ref], Ref], formula: Ref) -> Public[torch.Tensor]:
     formula.__name__ = formula.__qualname__ = prim.name
     formula.__doc__ = doc
     return ref(prim.name, out=True)(promote(formula))
 
 
-def _real_valued(prim: Prim, doc: str) -> Ref:
+def _real_valued(prim: Prim, doc: str) -> Public[torch.Tensor]:
     return _declare(prim, doc, to_float, lambda input: prim(input))
 
 
-def _rounding(prim: Prim, doc: str) -> Ref:
+def _rounding(prim: Prim, doc: str) -> Public[torch.Tensor]:
     return _declare(
         prim, doc, elementwise("input"), lambda input: input if category(input.dtype) == "i" else prim(input)
     )

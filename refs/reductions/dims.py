@@ -14,7 +14,7 @@ from prims.layout import Shape, contiguous_strides, view_strides
 from prims.prim import Prim
 from prims.sizes import equal
 from refs.core.mutation import store_out
-from refs.core.promotion import demote, to_dtype
+from refs.core.promotion import demote
 from refs.core.shapes import canonical_dims, with_strides
 from refs.core.value import Number, Value
 
@@ -100,14 +100,6 @@ def dtype_from_out(function: Callable[..., Value]) -> Callable[..., Value]:
     keyword = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
     wrapper.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
     return wrapper
-
-
-def require(a: Value, holds: Value, message: str) -> Value:
-    """`a`, unless `holds` is false somewhere. That makes an index out of range: how a prim refuses data."""
-    try:
-        return prims.mul(a, prims.gather(prims.full((1,), 1, a.dtype, a.device), (to_dtype(~holds, torch.int64),)))
-    except IndexError:
-        raise RuntimeError(message) from None
 
 
 def root(a: Value, order: float = 2) -> Value:

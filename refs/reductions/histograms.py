@@ -7,11 +7,12 @@ import torch
 
 import prims
 from prims.elementwise import category
+from refs.core.checks import checked
 from refs.core.promotion import demote, opmath, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.value import Value, context
 from refs.movement import linspace, searchsorted
-from refs.reductions.dims import require, require_float, reshaped
+from refs.reductions.dims import require_float, reshaped
 from refs.reductions.extrema import amax, amin
 from refs.reductions.sums import sum
 
@@ -27,7 +28,7 @@ def _range(x: Value, given: Sequence[float] | None, margin: float) -> tuple[Valu
     """The outer edges: those given, else the data's. If they coincide, they move apart by `margin`."""
     if given is None and x.numel():
         low, high = amin(x), amax(x)
-        low = require(low, low.isfinite() & high.isfinite(), "the range of a histogram's data is not finite")
+        low = checked(low, low.isfinite() & high.isfinite(), "the range of a histogram's data is not finite")
     else:
         given = given or (0, 1)
         if not (math.isfinite(given[0]) and math.isfinite(given[1]) and given[0] <= given[1]):

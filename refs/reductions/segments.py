@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import prims
+from refs.core.checks import checked
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements
 from refs.core.shapes import canonical_dim, with_format
@@ -13,7 +14,7 @@ from refs.core.value import NoRef, Number, Value
 from refs.movement.coordinates import coordinate, coordinates
 from refs.movement.copies import pad_dim
 from refs.movement.searching import bisect
-from refs.reductions.dims import require, require_float
+from refs.reductions.dims import require_float
 
 _COMBINE = {"sum": "sum", "mean": "sum", "prod": "prod", "max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
 _IDENTITY = {"sum": 0, "prod": 1, "amax": -math.inf, "amin": math.inf}
@@ -40,7 +41,7 @@ def _segment_reduce(
     if offsets is None:
         if not unsafe:
             valid = (bounds.amin() >= 0) & (bounds.sum(-1) == size).all()
-            bounds = require(bounds, valid.expand(bounds.shape), f"lengths must be non-negative and sum to {size}")
+            bounds = checked(bounds, valid.expand(bounds.shape), f"lengths must be non-negative and sum to {size}")
         bounds = pad_dim(prims.scan(bounds, axis, "sum"), axis, 1, 0)
     count, combine = bounds.shape[axis] - 1, _COMBINE[reduce]
     # Two spare runs take whatever lies before the first offset or after the last.

@@ -106,7 +106,10 @@ def exponential(input: Value, lambd: float = 1, *, generator: Any = None) -> Val
     check_generator(generator)
     _check(lambd > 0, f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
     require("exponential", "f", input)
-    return _stored(exponential_like(input) / lambd, input)
+    drawn = exponential_like(input) / lambd
+    if input.dtype is torch.float16 and lambd < math.inf:
+        drawn = prims.maximum(drawn, 2.0**-24)  # its least positive number, below which the result would be zero
+    return _stored(drawn, input)
 
 
 @ref("geometric", method=False)

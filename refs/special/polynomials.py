@@ -7,7 +7,8 @@ import torch
 
 import prims
 from refs.core.promotion import Promotion, to_dtype
-from refs.core.registry import Ref, ref
+from refs.core.registry import ref
+from refs.core.signatures import Public
 from refs.core.value import Value
 from refs.pointwise.operands import binary, require
 
@@ -15,7 +16,7 @@ Formula = Callable[[Value, Value], Value]
 _FEW = 8  # the degree up to which a recurrence is cheaper and more accurate than trigonometry
 
 
-def _polynomial(name: str, doc: str, formula: Formula) -> Ref:
+def _polynomial(name: str, doc: str, formula: Formula) -> Public[torch.Tensor]:
     def evaluate(x: Value, n: Value) -> Value:
         require(name, "f", x)
         n = prims.trunc(n)

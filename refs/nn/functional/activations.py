@@ -3,6 +3,7 @@
 import math
 
 import prims
+from refs.core.checks import check_fits
 from refs.core.promotion import demote, elementwise, widen
 from refs.core.registry import honours_inplace, implements, in_place, ref
 from refs.core.shapes import canonical_dim, with_format
@@ -23,6 +24,7 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 @_activation
 def _elu(input: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     require("elu", "f", input)
+    check_fits(input.dtype, alpha, scale, input_scale)
     negative = prims.mul(prims.expm1(prims.mul(input, input_scale)), alpha * scale)
     return prims.where(prims.lt(0, input), prims.mul(input, scale), negative)
 
@@ -126,6 +128,7 @@ def _tanh_backward(grad: Value, output: Value) -> Value:
 def softplus(input: Value, beta: float = 1, threshold: float = 20) -> Value:
     """`log1p(exp(beta * input)) / beta`, or the input itself where `beta * input` is above the threshold."""
     require("softplus", "f", input)
+    check_fits(input.dtype, beta, threshold)
     scaled = prims.mul(input, beta)
     return prims.where(prims.lt(threshold, scaled), input, prims.div(prims.log1p(prims.exp(scaled)), beta))
 

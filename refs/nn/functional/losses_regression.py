@@ -3,6 +3,7 @@
 import math
 
 import prims
+from refs.core.checks import checked
 from refs.core.promotion import to_dtype
 from refs.core.registry import implements, ref
 from refs.core.shapes import broadcast_shape
@@ -10,7 +11,7 @@ from refs.core.value import Value
 from refs.nn.functional.losses_reduction import MEAN, loss, loss_gradient, reduced, reduction_code
 from refs.pointwise import where
 from refs.reductions import mean, sum
-from refs.reductions.dims import require, require_float, reshaped
+from refs.reductions.dims import require_float, reshaped
 
 
 def _require_same_shape(input: Value, target: Value) -> None:
@@ -147,7 +148,7 @@ def _binary(input: Value, target: Value, weight: Value | None = None, reduction:
         raise RuntimeError(f"binary_cross_entropy needs a target like the input, but got {input} and {target}")
 
     def formula(p: Value, y: Value, w: Value | None) -> Value:
-        p, y = (require(a, (a >= 0) & (a <= 1), "input and target should be between 0 and 1") for a in (p, y))
+        p, y = (checked(a, (a >= 0) & (a <= 1), "input and target should be between 0 and 1") for a in (p, y))
         return _weighted((y - 1) * prims.log1p(-p).clamp_min(-100) - y * prims.log(p).clamp_min(-100), w)
 
     losses = loss("binary_cross_entropy", formula, reduction, input, reshaped(target, input.shape), weight)

@@ -6,6 +6,7 @@ import torch
 
 import prims
 from prims.elementwise import category
+from refs.core.checks import check_fits
 from refs.core.mutation import store_in_place
 from refs.core.promotion import Promotion, elementwise, to_dtype, widen
 from refs.core.registry import honours_inplace, implements, in_place, ref
@@ -87,6 +88,7 @@ def relu6(input: Value, inplace: bool = False) -> Value:
 def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     """The input where it is positive, else `negative_slope * input`."""
     require("leaky_relu", "f", input)
+    check_fits(input.dtype, negative_slope)
     return prims.where(prims.lt(0, input), input, prims.mul(input, negative_slope))
 
 
@@ -193,17 +195,22 @@ def _hardswish_backward(grad: Value, input: Value) -> Value:
 def hardshrink(input: Value, lambd: float = 0.5) -> Value:
     """Zero where the magnitude is at most `lambd`, else the input."""
     require("hardshrink", "f", input)
+    check_fits(input.dtype, lambd)
     return prims.where(prims.le(prims.abs(input), lambd), 0, input)
 
 
-@ref("softshrink", out=True, method=False)
 @_activation
+def _shrunk(input: Value, lambd: float) -> Value:
+    return prims.where(prims.le(prims.abs(input), lambd), input * 0, input - prims.copysign(lambd, input))
+
+
+@ref("softshrink", out=True, method=False)
 def softshrink(input: Value, lambd: float = 0.5) -> Value:
     """The input, moved towards zero by at most `lambd`."""
     require("softshrink", "f", input)
     if not 0 <= lambd <= torch.finfo(input.dtype).max:
         raise RuntimeError(f"lambda must be in range [0, {torch.finfo(input.dtype).max}], but found {lambd}")
-    return prims.where(prims.le(prims.abs(input), lambd), input * 0, input - prims.copysign(lambd, input))
+    return _shrunk(input, lambd)
 
 
 @implements("hardshrink_backward", "softshrink_backward")
