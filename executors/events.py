@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from executors.program import Fallback, Program
+from executors.progress import PROGRESS, on_a_terminal
+from executors.torch_hooks import profiler_span
 
 log = logging.getLogger("nvprims")
 
@@ -40,17 +42,26 @@ def fell_back(fallback: Fallback) -> None:
 
 
 def built() -> None:
+    PROGRESS.kernels += 1
     for listener in tuple(listeners):
         listener.built()
 
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Surrounds "trace", "plan" or "build". Stages do not nest."""
-    began = time.perf_counter()
+    """Surrounds "trace", "plan" or "build". Stages do not nest.
+
+    Each is a span in `torch.profiler`, and a long run of them shows progress on a terminal.
+    """
+    began, shown = time.perf_counter(), on_a_terminal()
+    if shown:
+        PROGRESS.begin(name)
     try:
-        yield
+        with profiler_span(f"nvprims: {name}"):
+            yield
     finally:
+        if shown:
+            PROGRESS.end(name)
         seconds = time.perf_counter() - began
         log.debug("%s took %.3f s", name, seconds)
         for listener in tuple(listeners):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 address_of = torch._C.TensorBase.data_ptr  # torch's own, whatever is patched onto Tensor
+profiler_span = torch._C._profiler._RecordFunctionFast  # unlike `record_function`, it calls no operator
 
 
 @contextmanager

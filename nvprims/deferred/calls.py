@@ -1,26 +1,25 @@
 """What one call will do, worked out once for each signature by tracing it alone. Nothing here holds a tensor."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 import prims
 from executors.program import Fallback
-from nvprims.capture.arguments import PLAIN
 from nvprims.deferred.operators import Operator
 from nvprims.torch_hooks import allocator, is_zero_tensor
 from prims.layout import is_nested
 from prims.prim import Kind, Prim, Spec
+from refs.core.checks import parameter_dtype
 from refs.core.registry import Ref
 from refs.core.value import NoRef, Untraceable, Value, convert_leaves
 from refs.tracing.tracer import Tracer
 
 
-class Operand:
+class Placeholder:
     """Stands for the next tensor, or the next float that is a graph input, in a call's arguments."""
 
 
@@ -38,8 +37,9 @@ class Call:
     function: Ref
     refusal: Fallback | None = None
     raised: bool = False  # whether the ref found the call bad, so that PyTorch probably will too
-    arguments: Any = None  # (args, kwargs) with an `Operand` for each tensor and each variable float
+    arguments: Any = None  # (args, kwargs) with a `Placeholder` for each tensor and each variable float
     floats: int = 0
+    largest_float: float = math.inf  # beyond it, whether eager raises depends on the value
     operands: Sequence[Spec] = ()
     layouts: Sequence[str] = ()  # the same as texts, which keep their hashes
     written: Sequence[int] = ()  # positions in `operands`
@@ -50,34 +50,9 @@ class Call:
     seeds: Sequence[tuple] = ()  # the arguments of each `prims.seed`
     device: Any = None
     nbytes: int = 0  # read and written
+    bytes_per_tensor: int = 0  # the same, divided by the length of a `_foreach` operator's lists
     on_host_scalars: bool = False  # whether every tensor is a 0-dim CPU one
     prim_names: frozenset[str] = field(default_factory=frozenset)
-
-
-def sign(args: Any, key: list, tensors: list[torch.Tensor], floats: list[float] | None) -> None:
-    """Appends all that a trace depends on to `key`. With `floats`, their values go there and not into the key."""
-    for a in args:
-        kind = type(a)
-        if kind in PLAIN:
-            key.append(a)
-        elif kind is Tensor or isinstance(a, Tensor):
-            tensors.append(a)
-            key += (a.shape, a.stride(), a.dtype, a.device, a.is_neg() or is_zero_tensor(a))
-        elif kind is float:
-            if floats is None:
-                key.append(a.hex())  # which tells 1.0 from 1 and -0.0 from 0.0, and equals itself for NaN
-            else:
-                key.append(float)
-                floats.append(a)
-        elif kind is bool:
-            key += (bool, a)
-        elif kind is list or kind is tuple:
-            key += (list, len(a))
-            sign(a, key, tensors, floats)
-        elif kind is complex:
-            key.append(repr(a))
-        else:
-            raise Untraceable(f"it takes a {kind.__name__}")
 
 
 def host_scalar(number: float) -> torch.Tensor:
@@ -86,10 +61,10 @@ def host_scalar(number: float) -> torch.Tensor:
 
 def bind(arguments: Any, tensors: Iterator[Any], floats: Iterator[Any]) -> Any:
     """(args, kwargs) with the placeholders filled in."""
-    return convert_leaves(arguments, Operand, lambda leaf: next(tensors if leaf is _TENSOR else floats))
+    return convert_leaves(arguments, Placeholder, lambda leaf: next(tensors if leaf is _TENSOR else floats))
 
 
-_TENSOR, _FLOAT = Operand(), Operand()
+_TENSOR, _FLOAT = Placeholder(), Placeholder()
 
 
 class _LibraryCall(Exception):
@@ -171,6 +146,9 @@ def _trace(tracer: Probe, call: Call, arguments: Any, tensors: list[torch.Tensor
 
     made = [*call.results, *(call.operands[i] for i in call.written)]
     call.nbytes = sum(map(_count_bytes, (*call.operands, *made)))
+    call.bytes_per_tensor = call.nbytes // (len(args[0]) if call.operator.foreach else 1)
+    if floats:
+        call.largest_float = min(torch.finfo(parameter_dtype(a.dtype, a.device)).max for a in operands)
     if not all(is_nested(spec.shape, spec.strides) for spec in call.results):
         raise Untraceable("a result's elements overlap")
     if any(spec.dtype.is_complex for spec in (*call.operands, *made)):
@@ -183,7 +161,7 @@ def _trace(tracer: Probe, call: Call, arguments: Any, tensors: list[torch.Tensor
 
 
 def _count_bytes(spec: Spec) -> int:
-    return prod([n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides)]) * spec.dtype.itemsize
+    return math.prod([n if stride else min(n, 1) for n, stride in zip(spec.shape, spec.strides)]) * spec.dtype.itemsize
 
 
 def _packer(returns: Any) -> Callable[[list], Any]:

@@ -13,25 +13,28 @@ from executors.cache import BoundedCache
 from executors.options import Options
 from executors.program import Fallback, Unsupported
 from nvprims import torch_hooks as hooks
-from nvprims.capture.arguments import find_tensors
-from nvprims.deferred.calls import Call, probe, sign
-from nvprims.deferred.operators import Operator, Role, describe_operator
+from nvprims.capture.arguments import find_tensors, key_arguments
+from nvprims.deferred.calls import Call, probe
+from nvprims.deferred.operators import OPERATORS, Operator, Role, describe_operator
 from nvprims.deferred.queue import Queue
 from nvprims.primtorch.skipping import Skips
-from refs.core.registry import Ref, lookup
+from refs.core.dispatch import Dispatcher, by_ref
+from refs.core.registry import Ref
 from refs.core.value import Untraceable
-from refs.torch_hooks import TorchDispatchMode, decompose, has_subclass, honour_lazy_bits
+from refs.torch_hooks import has_subclass, honour_lazy_bits
 
 CALLS = BoundedCache(16384)
-_OPERATORS: dict[int, Operator] = {}  # by id, as an overload's hash is computed in Python
 _DEVICE_TYPES = {"nvprims": ("cuda",), "emulator": ("cpu",), "aten": ("cpu", "cuda")}
 _METADATA, _COMPUTE, _READ = Role.METADATA, Role.COMPUTE, Role.READ
 
 Note = Fallback | tuple[Operator, str]  # the pair stands for a Fallback, which takes longer to make
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(Dispatcher):
     """`under_tracing` gets the calls that are made while `make_fx` records."""
+
+    supports_higher_order_operators = True
+    fuses_eagerly = True  # so a jitted function that runs as eager code under it has not fallen back
 
     def __init__(
         self,
@@ -43,12 +46,13 @@ class Interceptor(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.queue, self.log, self.under_tracing = Queue(options, log), log, under_tracing
+        self.refuses = options.refuses
         self.strict, self.min_bytes = options.strict, 0 if options.strict else min_bytes
         self.skips = skips if skips.names else None
         self.device_types = _DEVICE_TYPES[options.executor]
         self.eager_random = not options.strict and (options.numerics == "eager" or min_bytes > 0)
         self.calls = 0
-        self.paused = 0  # by inner modes, and for good at the end of the block: other threads may keep the mode
+        self.paused = 0  # by inner modes
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -56,7 +60,11 @@ class Interceptor(TorchDispatchMode):
 
     @hooks.hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), describe_operator(op))
+        operator = OPERATORS.get(id(op))
+        if operator is None:
+            if hooks.is_higher_order(op):
+                return self._run_higher_order(op, args, kwargs or {})
+            operator = describe_operator(op)
         observed = hooks.count_modes()
         self.calls += not observed
         if operator.role is _METADATA and not (observed or types or kwargs):
@@ -74,27 +82,41 @@ class Interceptor(TorchDispatchMode):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if operator.role is _METADATA:
             return operator.run(*args, **kwargs)
-        if self.paused:
+        if self.paused or self.queue.closed:
             honour_lazy_bits()
             return operator.run(*args, **kwargs)
         if operator.unversioned:
             hooks.bump_versions(args[0])
         if operator.role is not _COMPUTE:
             return self._run_now(operator, args, kwargs, None, None if operator.role is _READ else operator.left)
-        if (function := lookup(op)) is None:
-            if not operator.composite:
-                return self._run_now(operator, args, kwargs, None, operator.left)
-            hooks.push_mode(self)
-            try:
-                return decompose(op, args, kwargs)
-            finally:
-                hooks.pop_mode(None)
-        return self._queue_or_run(operator, function, args, kwargs)
+        return self.dispatch(op, args, kwargs)
+
+    def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        operator = OPERATORS[id(op)]
+        return by_ref(
+            op,
+            lambda function: self._queue_or_run(operator, function, args, kwargs),
+            lambda reason: self._run_now(operator, args, kwargs, None, operator.left),
+        )
+
+    def _run_higher_order(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        self.queue.flush()
+        if not (self.paused or self.queue.closed or hooks.count_modes()):
+            self._leave(Fallback(op.name(), "a higher-order operator", library=True), allowed=False)
+        return op(*args, **kwargs)
+
+    def _leave(self, note: Note, allowed: bool) -> None:
+        """Notes a call that PyTorch runs. A strict mode raises, unless the call is `allowed`."""
+        if self.strict and not allowed and self.refuses(as_fallback(note).library):
+            raise _unsupported(note)
+        self.log((hooks.backward_task(), note))
+        if events.listeners:
+            events.fell_back(as_fallback(note))
 
     def _queue_or_run(self, operator: Operator, function: Ref, args: tuple, kwargs: dict) -> Any:
         try:
             call, tensors, floats = _find_call(operator, function, args, kwargs, operator.scaled)
-            if floats and call.refusal:
+            if floats and (call.refusal or max(map(abs, floats)) > call.largest_float):
                 call, tensors, floats = _find_call(operator, function, args, kwargs, False)
         except (Untraceable, RuntimeError) as reason:  # sparse and nested tensors have no strides to ask for
             return self._run_now(operator, args, kwargs, None, (operator, str(reason)))
@@ -117,7 +139,7 @@ class Interceptor(TorchDispatchMode):
             with queue.lock:
                 if queue.stream is not None:
                     queue.follow_stream()
-                if call.nbytes >= self.min_bytes or (
+                if call.bytes_per_tensor >= self.min_bytes or (
                     queue.record and operator.joins and queue.blocks(tensors, operator.writes)
                 ):
                     return queue.add(call, tensors, floats)
@@ -134,11 +156,7 @@ class Interceptor(TorchDispatchMode):
         allowed: bool = False,
     ) -> Any:
         if note is not None:
-            if self.strict and not allowed and not (self.skips and self.skips.cover(operator.op, frozenset())):
-                raise _unsupported(note)
-            self.log((hooks.backward_task(), note))
-            if events.listeners:
-                events.fell_back(as_fallback(note))
+            self._leave(note, allowed or (self.skips is not None and self.skips.cover(operator.op, ())))
         queue = self.queue
         with queue.lock:
             if queue.record:
@@ -150,6 +168,16 @@ class Interceptor(TorchDispatchMode):
                     queue.follow_stream()
         honour_lazy_bits()
         return operator.run(*args, **kwargs)
+
+
+def interceptors() -> list[Interceptor]:
+    """Those at the top of this thread's stack of dispatch modes, the innermost first."""
+    found = []
+    for depth in reversed(range(hooks.count_modes())):
+        if type(mode := hooks.mode_at(depth)) is not Interceptor:
+            break
+        found.append(mode)
+    return found
 
 
 def as_fallback(note: Note) -> Fallback:
@@ -167,12 +195,12 @@ def _find_call(
     key: list[Any] = [operator, function, torch.get_default_dtype()]
     tensors: list[torch.Tensor] = []
     floats: list[float] | None = [] if variable_floats else None
-    sign(args, key, tensors, floats)
+    key_arguments(args, key, tensors, floats)
     if kwargs:
         if (device := kwargs.get("device")) is not None and device.index is None and device.type == "cuda":
             kwargs = {**kwargs, "device": torch.device("cuda", torch.cuda.current_device())}
         key += kwargs
-        sign(kwargs.values(), key, tensors, floats)
+        key_arguments(kwargs.values(), key, tensors, floats)
     signature = tuple(key)
     call = CALLS.get(signature)
     if call is None:

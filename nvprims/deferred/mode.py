@@ -3,24 +3,21 @@
 import sys
 from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
-from executors.options import parse_options
-from executors.program import Fallback
-from nvprims.deferred import barriers
-from nvprims.deferred.interceptor import Interceptor, as_fallback
-from nvprims.deferred.payoff import Round
-from nvprims.deferred.replay import Plan
-from nvprims.primtorch.modes import lower
+from executors.options import ExecutorName, Numerics, Strictness, parse_options
+from executors.program import Program
+from nvprims.deferred.block import Block
+from nvprims.deferred.interceptor import as_fallback
+from nvprims.deferred.interrupts import uninterrupted
+from nvprims.deferred.payoff import payoff_at
 from nvprims.primtorch.skipping import Skips
 from nvprims.reporting.report import Report
-from nvprims.torch_hooks import count_modes, mode_at
+from nvprims.torch_hooks import count_modes
 
 MIN_BYTES = 8 << 20  # an H100 moves this in 3 µs, which is less than a launch costs, fused or not
 MAX_LOG = 100_000
-_LEFT_ALONE = Fallback("the whole block", "fusing it saved less than intercepting it cost; give min_bytes to insist")
 
 
 class TorchRefsNvfuserMode:
@@ -37,20 +34,21 @@ class TorchRefsNvfuserMode:
 
     def __init__(
         self,
-        strict: bool = False,
+        strict: Strictness = False,
         skip_ops: Iterable[str] = (),
-        executor: str = "nvprims",
+        executor: ExecutorName = "nvprims",
         min_bytes: int | None = None,
-        numerics: Literal["default", "eager"] = "default",
+        numerics: Numerics = "default",
     ) -> None:
-        self._options = parse_options(executor, strict, numerics)
+        # A checkpoint may be computed again outside the block, where eager draws the masks.
+        self._options = replace(parse_options(executor, strict, numerics), eager_masks=True)
         self._judges = min_bytes is None and self._options.executor == "nvprims" and not self._options.strict
         min_bytes = MIN_BYTES if min_bytes is None else min_bytes
         if isinstance(min_bytes, bool) or not isinstance(min_bytes, (int, float)) or not min_bytes >= 0:
             raise ValueError(f"min_bytes must be a number of at least 0, not {min_bytes!r}")
         self._min_bytes, self._skips = min_bytes, Skips(skip_ops)
         self._log: deque[tuple[int, Any]] = deque(maxlen=MAX_LOG)
-        self._blocks: list[tuple[Interceptor, ExitStack]] = []
+        self._blocks: list[Block] = []
 
     @property
     def report(self) -> Report:
@@ -59,51 +57,33 @@ class TorchRefsNvfuserMode:
         report = Report()
         for task, event in list(self._log):
             half = report.forward if task < 0 else report.backward
-            if isinstance(event, Plan):
-                half.add(event.graph, event.program)
+            if isinstance(event, Program):
+                half.add(event.graph, event)
             else:
                 half.fallbacks.append(as_fallback(event))
         return report
 
     def flush(self) -> None:
         """Launches all deferred work, as is needed before C++ code or another thread reads a result's memory."""
-        for interceptor, _ in self._blocks:
-            interceptor.queue.flush()
+        for block in self._blocks:
+            block.queue.flush()
 
     def __enter__(self) -> "TorchRefsNvfuserMode":
-        skips = self._skips
-        interceptor = Interceptor(self._options, self._min_bytes, skips, self._log.append, partial(lower, skips))
-        with ExitStack() as stack:
-            if self._judges and not count_modes():
-                caller = sys._getframe(1)
-                this = Round((caller.f_code, caller.f_lasti))
-                stack.callback(lambda: this.finish(interceptor.calls, interceptor.queue.saved_bytes))
-                if this.left_alone:
-                    self._log.append((-1, _LEFT_ALONE))
-                    self._blocks.append((interceptor, stack.pop_all()))
-                    return self
-            for outer in map(mode_at, range(count_modes())):
-                if isinstance(outer, Interceptor):
-                    outer.queue.flush()
-                    outer.paused += 1
-                    stack.callback(_resume, outer)
-            barriers.watch(interceptor.queue)
-            stack.callback(barriers.unwatch, interceptor.queue)
-            if skips.names:
-                stack.enter_context(skips)
-            stack.enter_context(interceptor)
-            self._blocks.append((interceptor, stack.pop_all()))
+        caller = sys._getframe(1)
+        payoff = payoff_at((caller.f_code, caller.f_lasti)) if self._judges and not count_modes() else None
+        block = Block(self._options, self._min_bytes, self._skips, payoff, self._log.append)
+        try:
+            block.open()
+            self._blocks.append(block)
+        except BaseException:
+            self._blocks = [other for other in self._blocks if other is not block]
+            block.close()
+            raise
         return self
 
+    @uninterrupted
     def __exit__(self, *exception: Any) -> None:
-        interceptor, stack = self._blocks.pop()
-        with stack, interceptor.queue.lock:
-            interceptor.paused += 1
-            interceptor.queue.flush()
+        self._blocks.pop().close()
 
 
 TorchRefsNvfuserCapabilityMode = TorchRefsNvfuserMode  # the name under which PyTorch released it
-
-
-def _resume(interceptor: Interceptor) -> None:
-    interceptor.paused -= 1

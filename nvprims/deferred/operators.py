@@ -1,6 +1,5 @@
 """What the mode knows of an operator from its schema alone."""
 
-import functools
 from enum import Enum, auto
 
 import torch
@@ -31,17 +30,17 @@ _READS = frozenset(["_local_scalar_dense", "equal", "record_stream", "set_", "re
 class Operator:
     """It `writes` if it may change an argument, and is `opaque` if it may reach tensors that it is not given."""
 
-    __slots__ = ("op", "run", "role", "composite", "writes", "opaque", "joins", "scaled", "unversioned", "left")
+    __slots__ = ("op", "run", "role", "writes", "opaque", "joins", "scaled", "foreach", "unversioned", "left")
 
     def __init__(self, op: OpOverload) -> None:
         name, schema, aten = op.overloadpacket.__name__, op._schema, op.namespace == "aten"
-        self.op, self.run, self.composite = op, quickest_call(op), is_composite(op)
-        is_view = op.is_view and not self.composite and op.namespace in ("aten", "nvprims")
+        self.op, self.run, composite = op, quickest_call(op), is_composite(op)
+        is_view = op.is_view and not composite and op.namespace in ("aten", "nvprims")
         if is_view or op.namespace in ("prim", "profiler") or (aten and name in _METADATA):
             self.role = Role.METADATA
         elif aten and name in _READS:
             self.role = Role.READ
-        elif aten and name in LIBRARY_PRIMS and name not in ("_to_copy", "view") and not self.composite:
+        elif aten and name in LIBRARY_PRIMS and name not in ("_to_copy", "view") and not composite:
             self.role = Role.LIBRARY
         else:
             self.role = Role.COMPUTE
@@ -51,11 +50,14 @@ class Operator:
         # twice, and cuDNN's backward needs the workspace that its own forward made.
         self.joins = torch.Tag.nondeterministic_seeded not in op.tags and not name.startswith("cudnn_")
         self.scaled = takes_float_inputs(op)
-        self.unversioned = name.startswith("_foreach_") and name.endswith("_")  # their kernels bump the versions
+        self.foreach = name.startswith("_foreach_")
+        self.unversioned = self.foreach and name.endswith("_")  # their kernels bump the versions
         library = self.role is Role.LIBRARY
         self.left = Fallback(str(op), "a library call" if library else "it has no ref", library=library)
 
 
-@functools.cache
+OPERATORS: dict[int, Operator] = {}  # by id, as an overload's hash is computed in Python. Each keeps its overload alive
+
+
 def describe_operator(op: OpOverload) -> Operator:
-    return Operator(op)
+    return OPERATORS.get(id(op)) or OPERATORS.setdefault(id(op), Operator(op))

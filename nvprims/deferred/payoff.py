@@ -1,52 +1,44 @@
-"""Decides whether a block that runs again and again, such as a training step, is worth intercepting.
+"""Decides whether deferring pays in a block that runs again and again, such as a training step.
 
-Each call in a block costs the host tens of microseconds. Where fusion saves little beside that, the GPU waits, and the
-block is slower than in eager. Only counts decide, and never a clock, so a program runs the same way every time.
+Each intercepted call costs the host tens of microseconds. Where fusion saves little beside that, the GPU waits, and
+the block is slower than in eager. Only counts decide, and never a clock, so a program runs the same way every time.
 """
 
-from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from executors.cache import BoundedCache
 
-LONG_BLOCK = 256  # calls; a shorter block has little to lose
-BYTES_PER_CALL = 24 << 20  # that fusion must save. An H100 moves them in 8 µs, which is all that leaving can lose
-_ROUNDS = 200  # that a block is left alone before it is tried again
+FEW_CALLS = 16  # a round of fewer has little to lose
+BYTES_PER_CALL = 24 << 20  # that fusion must save. An H100 moves them in 8 µs, which is all that resting can lose
+CALLS_PER_COMPILE = 256  # that cost as much as tracing and planning a few new calls
+POOR_ROUNDS = 3  # in a row. The first two of a training loop have to compile
+REST = 200  # runs of the block, before deferring is tried again
 
 
-@dataclass
-class _Verdict:
-    allocated: int  # what the block allocated, which tells whether it still does the same work
-    saved: int  # the traffic that fusion spared. Eager also allocates up to half of that, which it writes and reads
-    rounds: int
+class Payoff:
+    """The record of one `with` statement."""
+
+    def __init__(self) -> None:
+        self._poor_rounds = self._rest = 0
+
+    def rests(self) -> bool:
+        """Whether the run that begins now should defer nothing."""
+        resting, self._rest = self._rest > 0, max(0, self._rest - 1)
+        return resting
+
+    def pays(self, calls: int, compiles: int, saved_bytes: int) -> bool:
+        """Takes the counts of a round that has ended, and says whether to go on deferring."""
+        cost = calls + compiles * CALLS_PER_COMPILE
+        poor = cost >= FEW_CALLS and saved_bytes < cost * BYTES_PER_CALL
+        self._poor_rounds = self._poor_rounds + 1 if poor else 0
+        if self._poor_rounds < POOR_ROUNDS:
+            return True
+        self._poor_rounds, self._rest = 0, REST
+        return False
 
 
-_POOR = BoundedCache(1024)  # by the place of the `with` statement
+_PLACES = BoundedCache(1024)
 
 
-def allocated_so_far() -> int:
-    if not torch.cuda.is_initialized():
-        return 0
-    return torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["allocated"]
-
-
-class Round:
-    """One run of a block. It is `left_alone` after two runs that did not pay, while its work looks the same."""
-
-    def __init__(self, place: Any) -> None:
-        self._place, self._verdict = place, _POOR.get(place)
-        self.left_alone = self._verdict is not None and self._verdict.rounds > 0
-        self._start = allocated_so_far() if self._verdict else 0
-
-    def finish(self, calls: int, saved_bytes: int) -> None:
-        verdict = self._verdict
-        allocated = allocated_so_far() - self._start if verdict else 0
-        if verdict and self.left_alone:
-            alike = verdict.allocated / 2 <= allocated <= verdict.allocated * 1.2 + verdict.saved / 2
-            verdict.rounds = verdict.rounds - 1 if alike else 0
-        elif calls >= LONG_BLOCK and saved_bytes < calls * BYTES_PER_CALL:
-            _POOR.store(self._place, _Verdict(allocated, saved_bytes, _ROUNDS if verdict else 0))
-        elif verdict:
-            _POOR.pop(self._place, None)
+def payoff_at(place: Any) -> Payoff:
+    return _PLACES.get(place) or _PLACES.store(place, Payoff())

@@ -7,28 +7,29 @@ and no kernel writes it. Memory is followed by storage, so views need no record.
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 from weakref import ref as weak
 
 import torch
 
 import prims
+from executors import events
 from executors.cache import BoundedCache
 from executors.options import Options
-from executors.program import Fallback, Unsupported
+from executors.program import Fallback, Program, Unsupported
 from nvprims import torch_hooks as hooks
+from nvprims.deferred.batch import Batch, FusedBatch, fuse, run_unfused, salvage
 from nvprims.deferred.calls import Call, host_scalar
-from nvprims.deferred.replay import Plan, build_plan, run_unfused
+from nvprims.deferred.interrupts import uninterrupted
 from nvprims.torch_hooks import address_of, alias_of, current_stream, storage_of, unobserved
 from prims.prim import Spec
+from refs.tracing.recorder import user_line
 
 MAX_CALLS = 512
 MAX_HELD_BYTES = 256 << 20  # of inputs that eager might have freed; a queue of larger calls may hold four calls' worth
 
 _is_resizable = torch.UntypedStorage.resizable
-PLANS = BoundedCache(2048)
-_BLANKS: dict[tuple, Callable[[], torch.Tensor]] = {}  # makers of tensors without elements, by dtype and device
+FUSED = BoundedCache(2048)  # by batch: its `FusedBatch`, or the reason why it has none
 
 
 class Buffer:
@@ -46,16 +47,22 @@ class Buffer:
 
 
 class Queue:
-    """Autograd's threads share it, so hold `lock` to use it. `log` is told of each plan that runs."""
+    """Autograd's threads share it, so hold `lock` to use it. `log` is told of each program that runs."""
 
-    def __init__(self, options: Options, log: Callable[[tuple[int, Plan | Fallback]], None]) -> None:
-        # A checkpoint may be computed again outside the block, where eager draws the masks.
-        self.options, self.log, self.lock = replace(options, eager_masks=True), log, threading.RLock()
+    def __init__(self, options: Options, log: Callable[[tuple[int, Program | Fallback]], None]) -> None:
+        self.options, self.log, self.lock = options, log, threading.RLock()
+        self.thread = threading.get_ident()  # that opened it
+        self.closed = False  # whether calls should run at once from now on
         self.saved_bytes = 0  # of memory traffic, against eager's
-        self._settings = (options.executor, options.strict, options.numerics)
+        self.flushes = self.compiles = 0
         self.device: Any = None
         self.stream: Any = None
         self.task = -1  # the backward pass that made the last call, if any
+        self._clear()
+
+    def abandon(self) -> None:
+        """For the child of a fork, in which a thread that held the lock no longer exists."""
+        self.lock, self.closed = threading.RLock(), True
         self._clear()
 
     def _clear(self) -> None:
@@ -96,13 +103,32 @@ class Queue:
             self.flush()  # which lets go of the inputs
             return self.add(call, tensors, floats)
         storages = list(map(storage_of, tensors))
-        lent = not all(map(_is_resizable, storages))
-        if self.record and (lent or call.device != self.device or self._retypes(storages, call.operands)):
-            self.flush()
+        lent, options = not all(map(_is_resizable, storages)), self.options.with_torch_settings()
+        if self.record:
+            changed = options is not self.options or call.device != self.device
+            if lent or changed or self._retypes(storages, call.operands):
+                self.flush()
         if not self.record:
-            self.device = device = call.device
-            self.stream = current_stream(device.index) if device.type == "cuda" else None
+            self.options, self.device = options, call.device
+            self.stream = current_stream(call.device.index) if call.device.type == "cuda" else None
+        try:
+            self._append(call, tensors, storages, floats, fresh)
+        except BaseException:  # an interrupt. The record is whole, but what goes with it may not be
+            self.flush()
+            self._clear()
+            raise
+        if lent or self.calls >= MAX_CALLS or (self.held > MAX_HELD_BYTES and self.held > 4 * self.largest):
+            self.flush()
+        return call.pack(fresh + tensors)
 
+    def _append(
+        self,
+        call: Call,
+        tensors: list[torch.Tensor],
+        storages: list[torch.UntypedStorage],
+        floats: list[float] | None,
+        fresh: list[torch.Tensor],
+    ) -> None:
         buffers, inputs, results = self.buffers, self.inputs, self.results
         entry: list[Any] = [call]
         for tensor, storage, layout in zip(tensors, storages, call.layouts):
@@ -124,18 +150,15 @@ class Queue:
             scalars = [*map(host_scalar, floats or ()), *[prims.seed.aten(*draw) for draw in call.seeds]]
             entry += range(len(inputs), len(inputs) + len(scalars))
             inputs += scalars
+        self.record += entry
         for tensor, spec in zip(fresh, call.results):
             storage = storage_of(tensor)
             buffer = buffers[id(storage)] = Buffer(storage, spec.dtype, len(results), None)
             results.append((buffer.storage, spec))
-        self.record += entry
         self.calls += 1
         self.task = hooks.backward_task()
         if call.nbytes > self.largest:
             self.largest = call.nbytes
-        if lent or self.calls >= MAX_CALLS or (self.held > MAX_HELD_BYTES and self.held > 4 * self.largest):
-            self.flush()
-        return call.pack(fresh + tensors)
 
     def _retypes(self, storages: list[torch.UntypedStorage], specs: Sequence[Spec]) -> bool:
         """Whether memory that the queue uses is now seen as another dtype, which no graph can express."""
@@ -144,61 +167,72 @@ class Queue:
                 return True
         return False
 
+    @uninterrupted
     @hooks.hidden_from_dynamo
     def flush(self) -> None:
         """Launches all that is queued. Whatever then runs on the current stream sees the results."""
         with self.lock:
             if not self.record:
                 return
-            work, stream = (self.record, self.inputs, self.placement, self.results), self.stream
+            results = enumerate([(reference(), spec) for reference, spec in self.results])
+            live = {number: result for number, result in results if result[0] is not None}
+            batch, stream = Batch(self.record, self.inputs, self.placement, live), self.stream
             self._clear()
             self.stream = None
+            self.flushes += 1
             if stream is None or current_stream(stream[1]) == stream:
-                unobserved(self._run, *work)
+                unobserved(self._run, batch)
                 return
             own = torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
             with torch.cuda.stream(own):
-                unobserved(self._run, *work)
+                unobserved(self._run, batch)
             torch.cuda.current_stream(own.device).wait_stream(own)  # any event recorded for this came too early
 
-    def _run(self, record: list, inputs: list[torch.Tensor], placement: list[int], results: list) -> None:
-        live, out = [], []
-        for number, (reference, spec) in enumerate(results):
-            if (storage := reference()) is not None:
-                live.append(number)
-                out.append(_blank(spec).set_(storage, 0, spec.shape, spec.strides))
-        key: tuple = (self._settings, *record, None, *placement, None, *live)
-        plan = PLANS.get(key)
-        if plan is not None and plan.pinned:
-            plan = PLANS.get((key, _extents(inputs)))
-        if plan is None:
-            try:
-                plan = PLANS.store(key, build_plan(record, inputs, live, self.options))
-            except Exception as failure:  # the calls have returned, so their results are owed whatever went wrong
-                run_unfused(record, inputs, dict(zip(live, out)))
-                self._report(record, failure)
-                return
-            if plan.pinned:
-                PLANS.store((key, _extents(inputs)), plan)
-        self.log((self.task, plan))
-        self.saved_bytes += plan.saved_bytes
-        inputs += plan.constants
-        plan.program.run(inputs, out)
+    def _run(self, batch: Batch) -> None:
+        """The calls have returned, so their results are owed whatever goes wrong."""
+        try:
+            fused = self._find(batch)
+        except BaseException:
+            run_unfused(batch)
+            raise
+        if isinstance(fused, str):
+            run_unfused(batch)
+            for fallback in [Fallback(str(call.operator.op), fused) for call in batch.calls]:
+                self.log((self.task, fallback))
+                events.fell_back(fallback)
+            return
+        self.log((self.task, fused.program))
+        self.saved_bytes += fused.saved_bytes
+        try:
+            fused.run(batch)
+        except (KeyboardInterrupt, SystemExit):
+            salvage(batch)
+            raise
 
-    def _report(self, record: list, failure: Exception) -> None:
-        if self.options.strict:
-            raise failure if isinstance(failure, Unsupported) else Unsupported(str(failure)) from failure
-        warnings.warn(f"nvprims ran queued calls unfused, as compiling them raised {failure!r}", stacklevel=2)
-        for call in record:
-            if isinstance(call, Call):
-                self.log((self.task, Fallback(str(call.operator.op), f"compiling raised {failure!r}")))
+    def _find(self, batch: Batch) -> FusedBatch | str:
+        key: tuple = (self.options, *batch.record, None, *batch.placement, None, *batch.live)
+        fused = FUSED.get(key)
+        if type(fused) is FusedBatch and fused.pinned:
+            fused = FUSED.get((key, _extents(batch.inputs)))
+        if fused is None:
+            fused = FUSED.store(key, self._compile(batch))
+            if type(fused) is FusedBatch and fused.pinned:
+                FUSED.store((key, _extents(batch.inputs)), fused)
+        return fused
 
-
-def _blank(spec: Spec) -> torch.Tensor:
-    kind = spec[1:3]
-    if kind not in _BLANKS:
-        _BLANKS[kind] = hooks.allocator(Spec.contiguous((0,), spec.dtype, spec.device))
-    return _BLANKS[kind]()
+    def _compile(self, batch: Batch) -> FusedBatch | str:
+        self.compiles += 1
+        try:
+            fused = fuse(batch, self.options)
+        except Exception as failure:
+            if self.options.strict:
+                raise failure if isinstance(failure, Unsupported) else Unsupported(str(failure)) from failure
+            reason = f"compiling raised {failure!r}"
+            events.log.info("deferred calls run unfused", exc_info=True)
+            warnings.warn(f"nvprims runs deferred calls unfused, as {reason} ({user_line()})", stacklevel=2)
+            return reason
+        fused.program.wait()
+        return fused
 
 
 def _extents(inputs: list[torch.Tensor]) -> tuple:

@@ -7,8 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,10 +16,11 @@ from nvprims.primtorch import ops
 from nvprims.primtorch.prim_table import AS_NVPRIMS, lay_out
 from nvprims.primtorch.skipping import Skips
 from nvprims.torch_hooks import unobserved
-from prims.graph import INPUT, Node, ancestors
+from prims.graph import INPUT, Node, ancestors, interpret
 from prims.layout import is_nested
-from prims.prim import Kind, Prim, substitute
-from refs.core.registry import lookup
+from prims.prim import Kind, Prim, implementations
+from refs.core.dispatch import by_ref
+from refs.core.registry import Ref
 from refs.core.value import Value, convert_leaves
 from refs.tracing.tracer import Tracer
 
@@ -45,27 +45,30 @@ _WHOLE: dict[Any, Callable[..., Any]] = {
 }
 
 
-def lower(skips: Skips, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+class _Traced(NamedTuple):
+    tensors: dict[Node, torch.Tensor]  # for each input
+    ends: list[Node]
+    result: Any  # what the operator returns, with those nodes for its tensors
+
+
+def run_as_nvprims(skips: Skips, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs an ATen call as nvprims operators if they can express all of it, and else as it is."""
     if op.namespace != "aten" or op is aten.detach.default or skips.cover(op, ()) or _is_exporting():
         return op(*args, **kwargs)
     if op in _WHOLE and not skips.cover(op, [op.overloadpacket.__name__]):
         return _WHOLE[op](*args, **kwargs)
-    traced = unobserved(_trace, op, args, kwargs)
-    if traced is None or skips.cover(op, [node.prim.name for node in traced[1]]):
+    traced = by_ref(op, lambda function: unobserved(_trace, op, function, args, kwargs), lambda reason: None)
+    if traced is None or skips.cover(op, [node.prim.name for node in ancestors(traced.ends)]):
         return op(*args, **kwargs)
-    tensors, nodes, result = traced
-    for node in nodes:
-        if node.prim is not INPUT:
-            tensors[node] = _run(node.prim, node.spec.strides, substitute(node.args, Node, tensors.__getitem__))
-    taken = {node for node in nodes if node.prim is INPUT}
+    taken = set(traced.tensors)
+    values = dict(zip(traced.ends, interpret(traced.ends, traced.tensors, _run)))
 
     def own_tensor(node: Node) -> torch.Tensor:
         shared = node in taken
         taken.add(node)
-        return (ops.view_of if op.is_view else ops.clone)(tensors[node]) if shared else tensors[node]
+        return (ops.view_of if op.is_view else ops.clone)(values[node]) if shared else values[node]
 
-    return convert_leaves(result, Node, own_tensor)
+    return convert_leaves(traced.result, Node, own_tensor)
 
 
 def _is_exporting() -> bool:
@@ -73,15 +76,15 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
 
 
-def _run(prim: Prim, strides: tuple[int, ...], args: tuple) -> torch.Tensor:
-    result = AS_NVPRIMS[prim](*args)
-    return result if prim.kind is Kind.VIEW else lay_out(result, strides)
+def _run(node: Node, args: tuple) -> torch.Tensor:
+    result = AS_NVPRIMS[node.prim](*args)
+    return result if node.prim.kind is Kind.VIEW else lay_out(result, node.spec.strides)
 
 
-def _trace(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[dict[Node, torch.Tensor], list[Node], Any] | None:
-    """The tensor for each input, the nodes in order, and the result as nodes; None if nvprims cannot express it."""
-    function, name = lookup(op), op.overloadpacket.__name__
-    if function is None or op._schema.is_mutable or "empty" in name or "lift" in name:
+def _trace(op: Any, function: Ref, args: tuple, kwargs: dict[str, Any]) -> _Traced | None:
+    """None if nvprims cannot express the call."""
+    name = op.overloadpacket.__name__
+    if op._schema.is_mutable or "empty" in name or "lift" in name:
         return None
     if any(type(n) is not int for a in find_tensors((*args, *kwargs.values()), []) for n in a.shape):
         return None  # symbolic sizes, which a ref would fix to their present values
@@ -100,7 +103,7 @@ def _trace(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[dict[Node, tor
     nodes = ancestors(ends)
     if not ends or tracer.mutated or tracer.constants or not all(map(_is_expressible, nodes)):
         return None
-    return dict(zip(tracer.inputs, tracer.tensors)), nodes, result
+    return _Traced(dict(zip(tracer.inputs, tracer.tensors)), ends, result)
 
 
 def _is_expressible(node: Node) -> bool:
@@ -109,17 +112,8 @@ def _is_expressible(node: Node) -> bool:
     return node.prim in AS_NVPRIMS and (node.prim.kind is Kind.VIEW or is_nested(node.shape, node.spec.strides))
 
 
-_swapping: ContextVar[Skips | None] = ContextVar("swapping", default=None)
-
-
-@functools.cache
-def _make_prims_swappable() -> None:
-    def implementation(prim: Prim, own: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
-        skips = _swapping.get()
-        return (own if skips is None or skips.cover(None, [prim.name]) else AS_NVPRIMS[prim])(*args)
-
-    for prim in AS_NVPRIMS:
-        prim.aten = functools.partial(implementation, prim, prim.aten)
+def _implementation(skips: Skips, prim: Prim) -> Callable[..., Any]:
+    return AS_NVPRIMS[prim] if prim in AS_NVPRIMS and not skips.cover(None, [prim.name]) else prim.aten
 
 
 class NvfuserPrimsMode:
@@ -133,9 +127,8 @@ class NvfuserPrimsMode:
         self._exits: list[ExitStack] = []
 
     def __enter__(self) -> "NvfuserPrimsMode":
-        _make_prims_swappable()
         stack = ExitStack()
-        stack.callback(_swapping.reset, _swapping.set(self._skips))
+        stack.callback(implementations.reset, implementations.set(functools.partial(_implementation, self._skips)))
         if self._skips.names:
             stack.enter_context(self._skips)
         self._exits.append(stack)

@@ -21,7 +21,7 @@ class _Recording:
 
     def ran(self, program: Program) -> None:
         with self._lock:
-            self._half().add(getattr(program, "graph", None), program)
+            self._half().add(program.graph, program)
 
     def fell_back(self, fallback: Fallback) -> None:
         with self._lock:

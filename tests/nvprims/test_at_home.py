@@ -49,6 +49,7 @@ def test_per_sample_gradients_and_forward_mode(way, model, x):
         per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(parameters, x)
         return per_sample, torch.func.jvp(lambda a: F.gelu(a).softmax(-1), (x,), (x.cos(),))
 
+    way.must_fuse = way.name == "mode"
     assert_close(way(transformed)(x), transformed(x), rtol=1e-4, atol=1e-4)
 
 
@@ -57,7 +58,7 @@ def test_per_sample_gradients_and_forward_mode(way, model, x):
 def test_export_sees_the_original_operations(way, model, x, strict):
     fast = way.wrap(model)
     with way.block():
-        fast(x)
+        assert_close(fast(x), model(x))
         exported = torch.export.export(fast, (x,), strict=strict)
     assert_close(exported.module()(x * 2), model(x * 2))
     assert "aten.layer_norm" in str(exported.graph) and "nvprims" not in str(exported.graph)
@@ -72,7 +73,7 @@ def test_onnx_export(way, model, x, dynamo, tmp_path):
 
     fast, path = way.wrap(model.eval()), str(tmp_path / "model.onnx")
     with way.block():
-        fast(x)
+        assert_close(fast(x), model(x))
         torch.onnx.export(fast, (x,), path, dynamo=dynamo, input_names=["x"], verbose=False)
     (y,) = ReferenceEvaluator(path).run(None, {"x": (x * 2).cpu().numpy()})
     assert_close(torch.from_numpy(y), model(x * 2).cpu(), rtol=1e-4, atol=1e-5)
@@ -94,9 +95,11 @@ UNUSUAL = {
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_unusual_tensors(kind, way, x):
     make, fn = UNUSUAL[kind]
+    way.must_fuse = way.name == "mode"
     got, expected = way(fn)(make(x)), fn(make(x))
     assert type(got) is type(expected)
     assert_close(got, expected)
+    assert way.kernels or way.unfused or way.name == "backend"  # which Dynamo may give no graph
 
 
 @pytest.mark.gpu

@@ -92,7 +92,8 @@ def split_at_buckets(device, executor):
     ours, theirs = (DDP(copy.deepcopy(layers), bucket_cap_mb=1) for _ in range(2))
     way, x = Way("backend", executor), torch.randn(4, 600, device=device) + dist.get_rank()
     for model in (way.wrap(ours), theirs):
-        model(x).mean().backward()
+        with way.block():
+            model(x).mean().backward()
     assert_close(*[[p.grad for p in model.parameters()] for model in (ours, theirs)])
     assert len(way.backward_kernels) > 1
 
@@ -106,7 +107,8 @@ def block_by_block(layers, batches, executor):
         model = Layers(*[fully_shard(way.wrap(copy.deepcopy(layers)), mesh=mesh) for _ in range(2)])
         fully_shard(model, mesh=mesh)
         for batch in batches:
-            model(batch).pow(3).mean().backward()
+            with way.block():
+                model(batch).pow(3).mean().backward()
         results.append([p.grad.full_tensor() for p in model.parameters()])
         assert way.name == "eager" or way.backward_kernels
     assert_close(*results)

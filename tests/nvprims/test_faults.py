@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from executors.driver import plan
+from executors.driver import generated
 from executors.target import BuildError
 from tests.nvprims.ways import WAYS, Way
 
@@ -31,11 +32,13 @@ def python(script):
 @pytest.mark.parametrize("name", WAYS)
 def test_an_index_out_of_range_raises_and_the_next_call_works(name, case):
     fn, x = INDEXING[case], torch.randn(4, 4)
-    fast = Way(name, "emulator")(fn)
+    way = Way(name, "emulator")
+    fast = way(fn)
     for bad in (4, -5, 2**40):
         with pytest.raises(IndexError, match="out of range"):
             fast(x, torch.tensor([0, bad]))
     assert_close(fast(x, torch.tensor([0, 3])), fn(x, torch.tensor([0, 3])))
+    assert way.kernels
 
 
 @needs_gpu
@@ -65,13 +68,12 @@ def test_out_of_memory_is_torch_s_error_and_the_next_call_works(way):
 
 @pytest.fixture
 def broken_cosh(monkeypatch):
-    def broken(*args, **kwargs):
-        template = write(*args, **kwargs)
-        object.__setattr__(template, "text", template.text.replace("cosh", "no_such_function"))
-        return template
+    def broken(kernel, target):
+        code = replace(kernel.code, text=kernel.code.text.replace("cosh", "no_such_function"))
+        return start_build(kernel._replace(code=code), target)
 
-    write = plan.write_kernel
-    monkeypatch.setattr(plan, "write_kernel", broken)
+    start_build = generated._start_build
+    monkeypatch.setattr(generated, "_start_build", broken)
 
 
 @pytest.mark.gpu
@@ -83,6 +85,7 @@ def test_a_kernel_that_fails_to_compile_warns_once_and_updates_once(way, device,
     assert x.tolist() == [2] * 13
     (message,) = [str(each.message) for each in caught if "failed to compile" in str(each.message)]
     assert "no_such_function" in Path(message.rpartition(" ")[2]).read_text()
+    way.must_fuse = False
     assert not way.kernels and "failed to compile" in way.unfused[0].reason
 
 

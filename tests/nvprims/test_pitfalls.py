@@ -5,9 +5,8 @@ import torch
 from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_leaves
 
-import nvprims
 from tests.nvprims.pitfalls import CASES
-from tests.nvprims.ways import Way
+from tests.nvprims.ways import WAYS, Way
 
 
 def assert_same(got, expected):
@@ -17,35 +16,21 @@ def assert_same(got, expected):
             torch.testing.assert_close(a, b, rtol=10 * rtol, atol=10 * atol, equal_nan=True)
 
 
-def check(name, device, wrap):
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("way_name", WAYS)
+@pytest.mark.gpu
+def test_it_agrees_with_eager(name, way_name, device, executor, request):
+    if (way_name, name) == ("backend", "negative_zero_scalar"):
+        reason = "Dynamo's own guard takes -0.0 for 0.0, so no backend is asked again; backend='eager' fails too"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     torch.manual_seed(0)
     eager, eager_calls = CASES[name](device)
     torch.manual_seed(0)
     fn, calls = CASES[name](device)
-    compiled = wrap(fn)
-    for args, eager_args in zip(calls, eager_calls, strict=True):
-        assert_same(compiled(*args), eager(*eager_args))
-        assert_same(args, eager_args)
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.gpu
-def test_jit(name, device, executor):
-    check(name, device, lambda fn: nvprims.jit(fn, executor=executor, strict=True))
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.gpu
-def test_mode(name, device, executor):
-    check(name, device, Way("mode", executor, strict=True))
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.gpu
-def test_backend(name, device, executor, request):
-    if name == "negative_zero_scalar":
-        reason = "Dynamo's own guard takes -0.0 for 0.0, so no backend is asked again; backend='eager' fails too"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    torch.compiler.reset()
+    way = Way(way_name, executor, strict=True)
+    compiled = way(fn)
     with torch._dynamo.config.patch(recompile_limit=32):
-        check(name, device, lambda fn: torch.compile(fn, backend="nvprims", options={"executor": executor}))
+        for args, eager_args in zip(calls, eager_calls, strict=True):
+            assert_same(compiled(*args), eager(*eager_args))
+            assert_same(args, eager_args)
+    assert way.kernels and way.unfused == []

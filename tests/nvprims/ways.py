@@ -6,30 +6,30 @@ import functools
 import torch
 
 import nvprims
-from nvprims.backend.entry_points import nvprims_backend
 
 WAYS = ["jit", "backend", "mode"]
 
 
 class Way:
-    """`wrap` a function or a module, and use it in `block()`. Each way needs only one of the two."""
+    """`wrap` a function or a module, and use it in `block()`, which records what runs."""
 
     def __init__(self, name, executor, **options):
-        self.name, self.options, self._reporters = name, {"executor": executor, **options}, []
+        self.name, self.options, self.reports = name, {"executor": executor, **options}, []
+        self.must_fuse = True
         if name == "backend":
             torch.compiler.reset()
 
     def wrap(self, fn):
         if self.name == "jit":
-            fn = nvprims.jit(fn, **self.options)
-            self._reporters.append(getattr(fn, "forward", fn))
-        return torch.compile(fn, backend=self._backend) if self.name == "backend" else fn
+            return nvprims.jit(fn, **self.options)
+        return torch.compile(fn, backend="nvprims", options=self.options) if self.name == "backend" else fn
 
+    @contextlib.contextmanager
     def block(self):
-        if self.name != "mode":
-            return contextlib.nullcontext()
-        self._reporters.append(nvprims.TorchRefsNvfuserMode(min_bytes=0, **self.options))
-        return self._reporters[-1]
+        mode = nvprims.TorchRefsNvfuserMode if self.name == "mode" else lambda **options: contextlib.nullcontext()
+        with nvprims.record() as report, mode(min_bytes=0, **self.options):
+            self.reports.append(report)
+            yield
 
     def __call__(self, fn):
         """A function that does both."""
@@ -37,22 +37,18 @@ class Way:
 
     @property
     def kernels(self):
-        return [kernel for each in self._reporters for kernel in each.report.kernels]
+        """Every launch so far."""
+        return [kernel for report in self.reports for kernel in report.kernels]
 
     @property
     def backward_kernels(self):
-        return [kernel for each in self._reporters for kernel in each.report.backward.kernels]
+        return [kernel for report in self.reports for kernel in report.backward.kernels]
 
     @property
     def unfused(self):
         """What was left to PyTorch, other than library calls."""
-        return [fallback for each in self._reporters for fallback in each.report.fallbacks if not fallback.library]
+        return [fallback for report in self.reports for fallback in report.fallbacks if not fallback.library]
 
     def _call(self, fn, *args, **kwargs):
         with self.block():
             return fn(*args, **kwargs)
-
-    def _backend(self, graph, examples):
-        compiled = nvprims_backend(graph, examples, options=self.options)
-        self._reporters.append(compiled.jitted)
-        return compiled

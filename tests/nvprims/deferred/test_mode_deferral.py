@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import nvprims
 from executors.cache import BoundedCache
 from executors.program import Unsupported
-from nvprims.deferred import interceptor, queue, replay
+from nvprims.deferred import batch, interceptor, queue
 
 pytestmark = pytest.mark.filterwarnings("error:nvprims")
 
@@ -234,7 +234,7 @@ def test_a_repeated_sequence_traces_nothing(x, deferring, monkeypatch):
 
     step(x, 0.5)
     monkeypatch.setattr(interceptor, "probe", None)
-    monkeypatch.setattr(queue, "build_plan", None)
+    monkeypatch.setattr(queue, "fuse", None)
     assert_close(step(x + 1, 0.25), ((x + 1) * 0.25).softmax(1).add(x + 1, alpha=0.25))
 
 
@@ -345,7 +345,7 @@ def test_a_sequence_that_fails_to_compile_runs_unfused(x, deferring, monkeypatch
     def fail(*args):
         raise RuntimeError("planted")
 
-    monkeypatch.setattr(replay, "compile_graph", fail)
+    monkeypatch.setattr(batch, "compile_graph", fail)
     with pytest.warns(UserWarning, match="planted"), deferring() as mode:
         y = torch.var_mean((x.atan() * 1.5)[1:].add_(x[0], alpha=2.0), 0)
     assert_close(y, torch.var_mean((x.atan() * 1.5)[1:] + 2 * x[0], 0))

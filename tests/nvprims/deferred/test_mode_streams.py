@@ -32,7 +32,7 @@ def test_stream_calls_launch_what_is_deferred(x, call):
     with fusing():
         y = x + 1
         call()
-        assert not any(queue.record for queue in barriers._open)
+        assert not any(queue.record for queue in barriers.BARRIERS.holders)
     assert_close(y, x + 1)
 
 

@@ -30,7 +30,7 @@ def test_a_changing_learning_rate_and_step_trace_nothing(name, foreach, device, 
     for number in range(5):
         if number == 2:  # the first step also makes the optimizer's state
             monkeypatch.setattr(interceptor, "probe", None)
-            monkeypatch.setattr(queue, "build_plan", None)
+            monkeypatch.setattr(queue, "fuse", None)
         for a, b in zip(eager, fused):
             a.grad = torch.randn_like(a)
             b.grad = a.grad.clone()

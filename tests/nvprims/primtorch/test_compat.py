@@ -14,7 +14,6 @@ import nvprims
 import prims
 import refs
 from executors.options import parse_options
-from nvprims.calls import jitted
 
 aten = torch.ops.aten
 
@@ -132,25 +131,31 @@ def test_execute_takes_empty_graphs_and_captured_tensors(x, executor):
         captured += 1
 
 
-def test_execute_traces_once_unless_told_not_to_cache(x, monkeypatch):
-    gm, traces, original = make_fx(torch.Tensor.tan)(x), [], jitted.compile_call
-    monkeypatch.setattr(jitted, "compile_call", lambda *args: traces.append(1) or original(*args))
-    for cache in (True, True, False):
-        assert_close(executors.execute(gm, x, executor_parameters={"use_python_fusion_cache": cache}), x.tan())
-    assert len(traces) == 2
+def test_execute_traces_once_unless_told_not_to_cache(x):
+    gm = make_fx(torch.Tensor.tan)(x)
+    with nvprims.record() as report:
+        for cache in (True, True, False):
+            assert_close(executors.execute(gm, x, executor_parameters={"use_python_fusion_cache": cache}), x.tan())
+    assert report.traces == 2
 
 
 def test_make_traced_takes_containers_and_traces_once(x, executor):
-    calls = []
-
     @executors.make_traced
     def function(pair, *, scale):
-        calls.append(None)
         return {"sum": [(pair[0] + pair[1]["b"]) * scale], "count": 2}
 
-    for a in (x, x + 1):
-        assert_close(function((a, {"b": x * 2}), scale=3, executor=executor), {"sum": [(a + x * 2) * 3], "count": 2})
-    assert len(calls) == 1
+    with nvprims.record() as report:
+        for a in (x, x + 1):
+            result = function((a, {"b": x * 2}), scale=3, executor=executor)
+            assert_close(result, {"sum": [(a + x * 2) * 3], "count": 2})
+    assert report.traces == 1 and len(report.kernels) == 2
+
+
+def test_the_prims_mode_leaves_the_prims_as_they_were(x):
+    own = prims.sin.aten
+    with nvprims.NvfuserPrimsMode():
+        assert "nvprims.sin" in make_fx(lambda a: prims.sin(a))(x).code
+    assert prims.sin.aten is own and "nvprims" not in make_fx(lambda a: prims.sin(a))(x).code
 
 
 def test_make_traced_sees_what_the_function_captures(x):
