@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-import torch.utils.dlpack
-from torch.utils import _python_dispatch
 
 from executors.torch_hooks import address_of as address_of
 from prims.prim import Spec
@@ -305,31 +303,6 @@ _current_device: Any = getattr(_C, "_cuda_getDevice", None)
 
 # The Python dispatch key and all before it: autograd, autocast, functorch and the like.
 _ABOVE_MODES = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
-
-# Ways to a tensor's memory that no dispatch mode sees, as (owner, names).
-TENSOR_READERS = (
-    torch.Tensor,
-    "tolist numpy data_ptr const_data_ptr untyped_storage apply_ __repr__ __dlpack__ "
-    "__float__ __int__ __index__ __bool__ __complex__",  # `torch.tensor([a, b])` calls these with modes turned off
-)
-SYNCHRONISERS = [
-    (torch.Tensor, "map_ map2_ tensor_split"),
-    (torch, "tensor_split ctc_loss to_dlpack"),
-    (torch.utils.dlpack, "to_dlpack"),
-    (torch.UntypedStorage, "resize_ data_ptr"),
-    (_python_dispatch, "_pop_mode"),
-    (_C, "_set_default_dtype _cuda_synchronize _cuda_setStream _accelerator_synchronizeDevice _accelerator_setStream"),
-    (torch.cuda.Stream, "synchronize query wait_event wait_stream record_event"),
-    (torch.cuda.Event, "record wait"),
-]
-# These call operators and then use the results' memory directly, as a graph does with the generator's offset.
-UNDEFERRABLE = [
-    (torch.cuda.CUDAGraph, "capture_begin capture_end replay"),
-    (_C, "_broadcast _broadcast_coalesced _broadcast_out _cuda_jiterator_compile_and_launch_kernel"),
-    (_C, "_nccl_all_gather _nccl_all_reduce _nccl_broadcast _nccl_reduce _nccl_reduce_scatter"),
-    (torch.linalg, "matrix_rank"),  # under any dispatch mode it leaves `out` unwritten
-]
-without_modes = _C._DisableTorchDispatch
 
 
 # Half of a model's calls are these views, and a method parses its arguments in a third of the time.

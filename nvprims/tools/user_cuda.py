@@ -13,6 +13,7 @@ import torch
 from executors.cache import BoundedCache
 from executors.driver.compile import compile_graph
 from executors.options import Options
+from nvprims.capture.arguments import key_arguments
 from nvprims.torch_hooks import hidden_from_dynamo, unobserved
 from prims import add
 from prims.elementwise import category
@@ -133,10 +134,11 @@ def _operator(code: str, name: str, parameters: tuple[str, ...], keywords: tuple
 @hidden_from_dynamo
 def _launch(function: Callable[..., Value], *operands: Any) -> torch.Tensor:
     """Runs a function of `Value`s as a kernel of its own: on the GPU, or for CPU tensors on the emulator."""
-    tensors = [a for a in operands if isinstance(a, torch.Tensor)]
-    described = [Spec.of(a)[:4] if isinstance(a, torch.Tensor) else repr(a) for a in operands]
+    described: list[Any] = [function]
+    tensors: list[torch.Tensor] = []
+    key_arguments(operands, described, tensors)
     misaligned = [i for i, tensor in enumerate(tensors) if tensor.data_ptr() % 16]
-    key = (function, *described, *[tensor.data_ptr() % 16 for tensor in tensors])
+    key = (*described, *[tensor.data_ptr() % 16 for tensor in tensors])
     program = _PROGRAMS.get(key)
     if program is None:
         tracer = Tracer()

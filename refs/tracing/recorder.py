@@ -21,16 +21,13 @@ from prims.library import LIBRARY_PRIMS
 from prims.prim import Kind, Prim, Spec, substitute
 from prims.sizes import Symbolic, Symbols
 from prims.sizes.symint import to_torch
-from refs.core.registry import lookup
-from refs.core.value import NoRef, Number, Untraceable, Value, convert_leaves
+from refs.core.dispatch import Dispatcher, by_ref
+from refs.core.value import Number, Untraceable, Value, convert_leaves
 from refs.mode import call_function
 from refs.torch_hooks import (
     OpOverload,
-    TorchDispatchMode,
     backward_call_number,
-    decompose,
     forward_call_number,
-    is_composite,
     under_transform,
     without_autocast,
     without_dispatch,
@@ -280,15 +277,10 @@ class Recorder(Tracer):
             copy = self._compute(aten._conj_physical.default, args, kwargs)
             self.freeze(args[0], copy)
             return copy
-        function, reason = lookup(op), "it has no ref"
+        leave = functools.partial(record_fallback, self, op, args, kwargs)
         if self.eager_draws and _is_own_draw(op, args):
-            function, reason = None, "the mode draws eager's random numbers"
-        if function is not None:
-            try:
-                return self.run(function, *args, **kwargs)
-            except NoRef as refusal:
-                reason = str(refusal)
-        return record_fallback(self, op, args, kwargs, reason)
+            return leave("the mode draws eager's random numbers")
+        return by_ref(op, lambda function: self.run(function, *args, **kwargs), leave)
 
     def _literal(self, tensor: torch.Tensor) -> Traced:
         """What `torch.tensor(data)` made."""
@@ -333,7 +325,7 @@ def _one_hot(recorder: Recorder, input: torch.Tensor, num_classes: Any = -1) -> 
         return recorder.call(aten.one_hot.default, (input, num_classes), {})
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(Dispatcher):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -352,12 +344,12 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
-        if lookup(op) is None and is_composite(op):
-            with self:
-                return decompose(op, args, kwargs or {})
+        return self.dispatch(op, args, kwargs or {})
+
+    def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         try:
             with torch._C.DisableTorchFunction():
-                return self.recorder.call(op, args, kwargs or {})
+                return self.recorder.call(op, args, kwargs)
         except Untraceable as refusal:
             self.recorder.refuse(str(refusal))
 
