@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from nvprims.deferred import torch_hooks
+from nvprims import torch_hooks
 from nvprims.deferred.calls import Probe
 from nvprims.deferred.interceptor import Interceptor, interceptors
 from nvprims.deferred.interrupts import uninterrupted

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import nvprims
-from executors import events, progress
+from executors import events
+from executors.events import progress
 
 
 def test_it_counts_launches_and_compiles_by_any_way_in(way, device):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from executors.events.progress import PROGRESS, on_a_terminal
 from executors.program import Fallback, Program
-from executors.progress import PROGRESS, on_a_terminal
 from executors.torch_hooks import profiler_span
 
 log = logging.getLogger("nvprims")
