@@ -92,6 +92,8 @@ def test_the_workloads_fit_and_compile(name, graphs, request):
     assert len(codes) >= len(WORKLOADS)
     for code in codes:
         assert code.shared_bytes <= limits.shared_per_block, code.name
+        blocks_per_sm = int(re.search(rf"NV_KERNEL\({code.threads}, (\d+)\)", code.text)[1])
+        assert blocks_per_sm * code.threads <= limits.threads_per_multiprocessor, code.name
         assert code.cluster <= limits.max_cluster and code.threads <= 1024, code.name
     if not request.config.getoption("all_ops"):
         codes = random.Random(f"{request.config.getoption('slice_seed')} {name}").sample(codes, COMPILES)

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import nvprims
-from executors.driver import plan
+import refs
+from executors.driver import jobs
+from refs.core import registry
 
 
 @pytest.mark.gpu
@@ -40,8 +42,8 @@ def test_a_planted_fault_is_traced_to_its_kernel_and_line(device, executor, monk
         object.__setattr__(template, "text", template.text.replace("sinh", "cosh"))
         return template
 
-    write = plan.write_kernel
-    monkeypatch.setattr(plan, "write_kernel", faulty)
+    write = jobs.write_kernel
+    monkeypatch.setattr(jobs, "write_kernel", faulty)
     torch.manual_seed(0)
     result = nvprims.verify(fn, torch.randn(8, 8, device=device) / 8, executor=executor)
     assert [check.diverges for check in result.checks] == [False, True, False] and not result
@@ -51,3 +53,69 @@ def test_a_planted_fault_is_traced_to_its_kernel_and_line(device, executor, monk
 def test_a_call_that_cannot_be_traced_is_refused():
     with pytest.raises(nvprims.Unsupported, match="data is read"):
         nvprims.verify(lambda x: x.item(), torch.ones(()))
+
+
+@torch.library.custom_op("verify_tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cube.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("power", [2, 3])
+def test_a_registered_ref_is_held_to_its_operator(device, executor, power, dropout):
+    refs.register(cube)(lambda x: x**power)
+    result = nvprims.verify(lambda x: F.dropout(cube(x), dropout), torch.randn(64, device=device), executor=executor)
+    assert len(result.checks) == 1 and result.first_divergence is None
+    assert bool(result) == (power == 3) == ("verify_tests.cube.default DIVERGES" not in str(result))
+    assert ("result 0 DIVERGES" in str(result)) == (power == 2 and not dropout)
+    assert ("draws random numbers" in str(result)) == bool(dropout)
+
+
+def test_a_fault_before_the_kernels_shows_against_the_original(device, executor, monkeypatch):
+    def doubled(gradient, output):
+        return 2 * gradient * (1 - output * output)
+
+    doubled.__module__ = "refs"
+    monkeypatch.setitem(registry._BY_OPERATOR, "aten.tanh_backward.default", doubled)
+    registry.lookup.cache_clear()
+    result = nvprims.verify(torch.tanh, torch.randn(64, device=device, requires_grad=True), executor=executor)
+    monkeypatch.undo()
+    registry.lookup.cache_clear()
+    assert [each.subject for each in result.comparisons if each.diverges] == ["the gradient"] and not result
+
+
+def test_a_result_that_is_all_rounding_passes(device, executor):
+    def fn(x):
+        return F.layer_norm(x, x.shape[1:]).sum(1)
+
+    torch.manual_seed(0)
+    result = nvprims.verify(fn, torch.randn(32, 100, device=device), executor=executor)
+    assert result and result.comparisons[0].distance > 0.01, result
+
+
+def test_modules_arguments_and_captured_tensors_stay_as_they_were(device, executor):
+    total = torch.ones(4, device=device)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(4)
+
+        def forward(self, x):
+            total.add_(x.detach()[0])
+            return self.norm(x.mul_(2)) + total
+
+    torch.manual_seed(0)
+    model, leaf = Model().to(device), torch.randn(8, 4, device=device, requires_grad=True)
+    x = leaf.exp()
+    pending = (x * total).sum()
+    before = [tensor.clone() for tensor in (x, total, *model.buffers())]
+    result = nvprims.verify(model, x, executor=executor)
+    assert result and {check.backward for check in result.checks} == {False, True}, result
+    assert sum("updated" in each.subject for each in result.comparisons) == 5
+    assert all(map(torch.equal, before, (x, total, *model.buffers()))) and model.norm.weight.grad is None
+    pending.backward()
+    assert torch.equal(leaf.grad, x)

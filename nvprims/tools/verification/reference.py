@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import prims
-from executors.passes.legalize import ACCUMULATORS, FINISH, PARTIAL
-from prims.graph import Node, ancestors
-from prims.prim import substitute
+from executors.passes.accumulators import ACCUMULATORS
+from executors.passes.split_reductions import FINISH, PARTIAL
+from prims.graph import Node, ancestors, interpret
 
 _FINISHES = {pair: getattr(prims, name) for name, pair in ACCUMULATORS.items() if name != "mean"}
 _FINISHES |= {("Welford", "mean"): prims.mean, ("SumExp", "peak"): prims.amax}
@@ -37,17 +37,20 @@ def _in_float64(node: Node, args: tuple) -> torch.Tensor:
     return _widened(result) if _is_float(result) and result.dtype is not torch.float64 else result
 
 
+def _finished(node: Node, source: torch.Tensor) -> torch.Tensor:
+    """With the partial results before it, it is one plain reduction."""
+    accumulator, field, (part, *_) = node.args
+    source = source.float() if _is_float(source) and source.element_size() < 4 else source
+    return _FINISHES[accumulator, field].run((source, part.args[1]))
+
+
 def reference(ends: Sequence[Node], known: Mapping[Node, torch.Tensor], wide: bool) -> list[torch.Tensor]:
-    values: dict[Node, Any] = {}
-    for node in ancestors(ends, known.__contains__):
-        if node in known:
-            values[node] = _widened(known[node]) if wide and _is_float(known[node]) else known[node]
-        elif node.prim is FINISH:  # with the partial results before it, it is one plain reduction
-            accumulator, field, (part, *_) = node.args
-            source = values[part.args[0]]
-            source = source.float() if _is_float(source) and source.element_size() < 4 else source
-            values[node] = _FINISHES[accumulator, field].run((source, part.args[1]))
-        elif node.prim is not PARTIAL:
-            args = substitute(node.args, Node, values.__getitem__)
-            values[node] = _in_float64(node, args) if wide else node.prim.run(args)
-    return [values[node] for node in ends]
+    def compute(node: Node, args: tuple) -> Any:
+        if node.prim is PARTIAL:
+            return args[0]
+        if node.prim is FINISH:
+            return _finished(node, args[2][0])
+        return _in_float64(node, args) if wide else node.prim.run(args)
+
+    read = {node: known[node] for node in ancestors(ends, known.__contains__) if node in known}
+    return interpret(ends, {node: _widened(t) if wide and _is_float(t) else t for node, t in read.items()}, compute)
