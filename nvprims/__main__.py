@@ -54,7 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m nvprims", description="Fuses PyTorch code into CUDA kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="fuse two real blocks, and check them against eager PyTorch")
-    demo.add_argument("--brief", action="store_true", help="leave out the kernels' source")
+    demo.add_argument("--source", action="store_true", help="also print the prims and the kernels' source")
+    demo.add_argument("--brief", action="store_false", dest="source", default=False, help="leave them out")
     commands.add_parser("info", help="show versions, devices and the cache")
     cache = commands.add_parser("cache", help="show or clear the cache of compiled kernels")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.command == "demo":
         try:
-            return 0 if run_demo(show_source=not options.brief) else 1
+            return 0 if run_demo(show_source=options.source) else 1
         except RuntimeError as failure:
             print(f"The demo cannot run: {failure}", file=sys.stderr)
             return 1

@@ -1,6 +1,6 @@
 """Takes two real blocks from prims to kernels, runs them, and checks them against eager PyTorch."""
 
-import time
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from executors.runtime.nvrtc import compile_cubin
 from nvprims.function.api import jit
+from nvprims.tools.benchmarking import benchmark
 
 
 def batch_norm_relu(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any) -> torch.Tensor:
@@ -34,17 +35,7 @@ def _blocks(device: str) -> list[tuple[str, Callable[..., Any], list[torch.Tenso
     ]
 
 
-def _microseconds(function: Callable[..., Any], args: list[torch.Tensor], repeats: int = 50) -> float:
-    function(*args)
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(repeats):
-        function(*args)
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) / repeats * 1e6
-
-
-def run_demo(show_source: bool = True) -> bool:
+def run_demo(show_source: bool = False) -> bool:
     """Returns whether every block agreed with eager."""
     on_gpu, agreed = torch.cuda.is_available(), True
     if on_gpu:
@@ -56,9 +47,11 @@ def run_demo(show_source: bool = True) -> bool:
         copies = [tensor.clone() for tensor in args]
         got, expected = fused(*args), block(*copies)
         report = fused.report
-        print(f"\n=== {title}, on {list(args[0].shape)} ===\n\n--- prims ---\n{report.graphs[0]}")
-        for kernel in report.kernels if show_source else ():
-            print(f"\n--- kernel {kernel.name} ---\n{kernel.source}")
+        print(f"\n=== {title}, on {list(args[0].shape)} ===\n\n{inspect.getsource(block).rstrip()}")
+        if show_source:
+            print(f"\n--- prims ---\n{report.graphs[0]}")
+            for kernel in report.kernels:
+                print(f"\n--- kernel {kernel.name} ---\n{kernel.source}")
         print(f"\n{report}")
         for kernel in () if on_gpu else report.kernels:
             cubin, _ = compile_cubin(kernel.source, (9, 0))
@@ -71,6 +64,7 @@ def run_demo(show_source: bool = True) -> bool:
             continue
         print("The results match eager PyTorch's.")
         if on_gpu:
-            eager_time, fused_time = _microseconds(block, copies), _microseconds(fused, args)
-            print(f"Eager {eager_time:.0f} us, fused {fused_time:.0f} us: a speed-up of {eager_time / fused_time:.2f}x")
+            print(f"\n{benchmark(fused, *args)}")
+    if not show_source:
+        print("\nWith --source, the demo also prints the prims and the kernels.")
     return agreed

@@ -11,17 +11,25 @@ from nvprims.tools import demo
 
 
 @pytest.mark.gpu
-def test_the_demo_shows_prims_and_kernels_and_agrees_with_eager(capsys, device):
+def test_the_demo_fits_two_screens_and_agrees_with_eager(capsys, device):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("match eager") == 2
-    assert "prims.rsqrt" in printed
-    assert "--- kernel" in printed and f"from      {demo.__file__}:" in printed
-    assert ("speed-up" if device == "cuda" else "NVRTC compiled") in printed
+    assert printed.count("match eager") == 2 and len(printed.splitlines()) <= 80
+    assert "--- kernel" not in printed and f"from      {demo.__file__}:" in printed
+    assert ("times eager's speed" if device == "cuda" else "NVRTC compiled") in printed
+
+
+def test_the_demo_shows_prims_and_kernels_on_request(capsys):
+    assert main(["demo", "--source"]) == 0
+    printed = capsys.readouterr().out
+    assert "prims.rsqrt" in printed and "--- kernel" in printed and "NV_KERNEL" in printed
 
 
 def test_the_demo_fails_if_a_result_differs(capsys, monkeypatch, device):
-    monkeypatch.setattr(demo, "_blocks", lambda _: [("noise", torch.rand_like, [torch.ones(64, device=device)])])
+    def noise(x):
+        return torch.rand_like(x)
+
+    monkeypatch.setattr(demo, "_blocks", lambda _: [("noise", noise, [torch.ones(64, device=device)])])
     assert main(["demo", "--brief"]) == 1
     assert "DIFFER" in capsys.readouterr().out
 

@@ -14,7 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nvprims.tools import torch_hooks
-from refs.torch_hooks import tree_leaves
+from refs.torch_hooks import OpOverload, TorchDispatchMode, honour_lazy_bits, tree_leaves
+
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # batch norm's schemas do not say that it updates them
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -61,6 +63,7 @@ class _StandIns(TorchFunctionMode):
 class Sandbox:
     def __init__(self, fn: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         self._call, self._stand_ins = (fn, args, kwargs), _StandIns()
+        self.first_node = torch_hooks.next_node_number()  # older history is the user's, and is not differentiated
         owner = getattr(fn, "__self__", fn)
         modules = [each for each in (owner, *tree_leaves((args, kwargs))) if isinstance(each, torch.nn.Module)]
         # A parameter copies itself without asking any mode.
@@ -86,7 +89,7 @@ class Sandbox:
 
     @contextmanager
     def call(self) -> Iterator[tuple[Any, tuple, dict[str, Any]]]:
-        """The function and arguments for one run. The first must be watched, as later ones write where it does."""
+        """The function and arguments for one run. The first, under `Writes`, shows where later ones write."""
         fn, args, kwargs = self._call
         call = self._copy(fn), tuple(map(self._copy, args)), {name: self._copy(arg) for name, arg in kwargs.items()}
         # Parameters found on the way must be the same in the next run. All else is copied anew.
@@ -112,3 +115,42 @@ class Sandbox:
             return value
         self._memo = memo
         return copied
+
+
+def written_by(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args)) | kwargs
+    names = [a.name for a in declared if (a.alias_info and a.alias_info.is_write) or a.name in _UNDECLARED_WRITES]
+    return tensors_in([given.get(name) for name in names])
+
+
+class Writes(TorchDispatchMode):
+    """Tells the sandbox of each write of an eager run, and notes which GPU the run uses."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__()
+        self.sandbox = sandbox
+        self.gpu: torch.device | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)
+        honour_lazy_bits()
+        for tensor in written_by(op, args, kwargs):
+            self.sandbox.about_to_write(tensor)
+        result = self.run(op, args, kwargs)
+        results = tensors_in(result)
+        self.gpu = self.gpu or next((tensor.device for tensor in results if tensor.is_cuda), None)
+        if not any(returned.alias_info for returned in op._schema.returns):
+            for tensor in self.sandbox.note_made(results, tensors_in((args, kwargs))):
+                self.made(tensor)
+        return result
+
+    def run(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def made(self, tensor: torch.Tensor) -> None:
+        """An operator has returned this in new memory."""
