@@ -20,5 +20,6 @@ from refs.special.top_level import *  # noqa: F403
 
 # isort: split
 from refs import direct
+from refs import testing as testing
 
 direct.pair_with_torch(__name__)
