@@ -14,5 +14,6 @@ from nvprims.primtorch.modes import NvfuserPrimsMode as NvfuserPrimsMode
 from nvprims.primtorch.ops import *  # noqa: F403
 from nvprims.reporting.recording import record as record
 from nvprims.reporting.report import Report as Report
+from nvprims.tools.benchmarking import benchmark as benchmark
 from nvprims.tools.user_cuda import elementwise as elementwise
 from nvprims.tools.verification import verify as verify

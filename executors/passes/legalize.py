@@ -12,9 +12,6 @@ import torch
 
 import prims
 from executors.options import Options
-from executors.passes.accumulators import ACCUMULATORS as ACCUMULATORS
-from executors.passes.split_reductions import FINISH as FINISH
-from executors.passes.split_reductions import PARTIAL as PARTIAL
 from executors.target import Properties
 from prims.graph import PICK, Graph, Node, Origin, ancestors
 from prims.prim import Kind, Prim, Spec

@@ -8,7 +8,7 @@ from torch.autograd.graph import GradientEdge
 
 from executors.options import Options, parse_options
 from nvprims.function.api import jit, unwrap
-from nvprims.tools.torch_hooks import is_made_since
+from nvprims.torch_hooks import is_made_since
 
 
 def original_and_options(fn: Any, executor: str | None) -> tuple[Any, Options]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nvprims.tools import torch_hooks
+from nvprims import torch_hooks
 from refs.torch_hooks import OpOverload, TorchDispatchMode, honour_lazy_bits, tree_leaves
 
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # batch norm's schemas do not say that it updates them
@@ -71,7 +71,7 @@ class Sandbox:
         self._memo = {id(t): self._stand_ins.stand_in(t) for t in given if isinstance(t, torch.nn.Parameter)}
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._saved: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        self.written: dict[tuple, tuple[torch.Tensor, int]] = {}  # each tensor, and the version that it had
+        self.written: dict[tuple, tuple[torch.Tensor, int | None]] = {}  # each tensor, and the version that it had
 
     def note_made(self, results: list[torch.Tensor], given: list[torch.Tensor]) -> list[torch.Tensor]:
         """Those of an operator's results that are new memory, which need never be put back."""

@@ -1,4 +1,4 @@
-"""Architectures of transformers, timm and diffusers at tiny sizes, with random weights. Each gives a model and inputs."""
+"""Architectures of transformers, timm and diffusers, tiny and with random weights. Each gives a model and inputs."""
 
 from functools import partial
 from importlib import import_module

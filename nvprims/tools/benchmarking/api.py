@@ -15,7 +15,7 @@ from nvprims.tools.benchmarking.clocks import DeviceTime, Step
 from nvprims.tools.benchmarking.results import Benchmark, KernelTime, Timing
 from nvprims.tools.calling import edges_behind, gradients, jit_like, original_and_options
 from nvprims.tools.sandbox import Sandbox, Writes, tensors_in
-from nvprims.tools.torch_hooks import next_node_number
+from nvprims.torch_hooks import next_node_number
 
 _WARM_UP = 3  # calls, after which whatever is going to be replayed is
 

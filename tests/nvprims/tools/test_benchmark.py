@@ -5,8 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from nvprims import Report
-from nvprims.tools.benchmarking import benchmark
+from nvprims import Report, benchmark
 from nvprims.tools.benchmarking.results import Benchmark, KernelTime, Timing
 
 

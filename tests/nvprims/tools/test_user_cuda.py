@@ -71,7 +71,10 @@ def test_bad_input_is_named(x):
         f(x, x, alpha="1")
 
 
-def test_a_jiterator_function_is_not_traced(device, executor):
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="jiterator runs only on a GPU")
+def test_a_jiterator_function_runs_between_our_kernels():
     double = torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return x + x; }")
-    report = nvprims.explain(lambda x: double(x + 1), torch.ones(4, device=device), executor=executor)
-    assert not report.kernels and "nvprims.elementwise" in report.fallbacks[0].reason
+    with nvprims.record() as report:
+        result = nvprims.jit(lambda x: double(x + 1) + 3)(torch.ones(4, device="cuda"))
+    assert result.tolist() == [7.0] * 4 and len(report.kernels) == 2

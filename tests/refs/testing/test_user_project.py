@@ -54,6 +54,7 @@ def test_a_wrong_ref_fails_and_regenerating_lists_only_the_gap(run, project, dev
     assert "1 failed, 1 passed" in done.stdout and "wrong: result 0 has" in done.stdout, done.stdout
     listed = (project / "expectations" / "refs.txt").read_text()
     assert listed == f"softcap | {device} | f64 | xfail | gap: no ref for softcap: not yet\n"
+    assert "1 failed, 8 deselected, 1 xfailed" in run("-k", "test_refs").stdout
 
 
 def test_installing_registers_no_plugin_for_other_projects(site):
