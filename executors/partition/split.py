@@ -18,7 +18,7 @@ from prims.prim import Kind, substitute
 _TRAFFIC_WEIGHT = 16  # of a byte moved against a byte held, which thus only decides near ties
 
 
-class Halves(NamedTuple):
+class Partition(NamedTuple):
     """Forward's outputs are followed by the saved tensors that are not among them or its inputs."""
 
     forward: Graph
@@ -113,7 +113,7 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
     return {node for node, vertex in entries.items() if vertex in beyond}
 
 
-def split(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]) -> Halves:
+def partition(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]) -> Partition:
     """The graph's last inputs are the cotangents, and its outputs after the first `outputs` are the gradients."""
     first = len(graph.inputs) - cotangents
     forward = replace(graph, inputs=graph.inputs[:first], outputs=graph.outputs[:outputs])
@@ -145,4 +145,7 @@ def split(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]
     backward = Graph(inputs, [new[node] for node in ends], optimized=graph.optimized)
     saved = [Node(prims.clone, (node, node.spec.strides)) if node in mutated else node for node in saved]
     extra = [node for node in saved if node.prim is not INPUT and node not in forward.outputs]
-    return Halves(replace(forward, outputs=[*forward.outputs, *extra]), backward, saved)
+    return Partition(replace(forward, outputs=[*forward.outputs, *extra]), backward, saved)
+
+
+split = partition

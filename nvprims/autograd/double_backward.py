@@ -1,102 +1,214 @@
-"""Backward as ordinary torch calls, for whatever has to see them: a second derivative, `vmap`, a tensor subclass.
+"""Backward by the operators' own formulas: autograd differentiates a replay of the tape.
 
-Saved intermediates have no history. For a second derivative they are computed again, with one, from the inputs.
+Under `create_graph=True` that backward is traced as a function of its own, whose backward is the second derivative
+and whose tape gives the third. It also serves where dropping a missing cotangent from the usual backward is not exact.
+A replay takes its values from what the call kept, and its histories from the edges of the call's nodes.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from executors.driver.aten import evaluate
-from executors.partition.cotangents import specialise
-from executors.partition.split import Halves
 from nvprims import torch_hooks
-from nvprims.capture.graph import Trace
+from nvprims.autograd.backward import of_result
+from nvprims.autograd.joint import Derivation, Joint
+from nvprims.autograd.replay import Graft, OnProxies, OnTensors, Retracer, play
+from nvprims.autograd.symbolic import Sizes
+from nvprims.autograd.tape import Tape
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
-from refs.core.value import convert_leaves
+from refs.core.value import Untraceable
+from refs.tracing.proxy import Proxy
 
 
-class Unfused:
-    """`reach(fn, args, kwargs)` gives the tensors that a call would use now, or MISS if its state has changed."""
+class Request(NamedTuple):
+    """What sets one backward of a function apart from another."""
 
-    def __init__(self, traced: Trace, halves: Halves, reach: Callable[..., Any] | None) -> None:
-        forward, self._backward, self._saved = halves
-        self._inputs, self._reach, self._results = forward.inputs, reach, traced.results
-        self._differentiable, self._with_gradient = traced.differentiable, traced.with_gradient
-        self._repeatable = not traced.mutated and not traced.random
-        self._autocast = [(d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
-        tracked = {forward.inputs[i] for i in traced.with_gradient}
-        for node in forward.nodes:
-            exact = isinstance(node.spec, Spec) and not (node.dtype.is_floating_point or node.dtype.is_complex)
-            if not exact and not tracked.isdisjoint(node.operands):
-                tracked.add(node)
-        with_history = {*forward.inputs, *(forward.outputs[k] for k in traced.differentiable)}
-        self._usable = {node for node in self._saved if node in with_history or node not in tracked}
-        self._history = ancestors(self._saved, self._usable.__contains__)
-        needed = set(self._history) - self._usable
-        self.held = [i for i, node in enumerate(forward.inputs) if node in needed or reach]  # inputs, by position
-
-    def run(self, saved: list, cotangents: list, held: Sequence[tuple], call: Any) -> tuple[list[int], Sequence[Any]]:
-        """The inputs that get a gradient, and the gradients. `held` has a tensor and its version for each held."""
-        with torch_hooks.without_autocast():
-            if torch.is_grad_enabled():
-                inputs = {i: _unchanged(*pair) for i, pair in zip(self.held, held)}
-                if self._reach:
-                    return self._with_gradient, self._run_again(call, inputs, cotangents)
-                saved = self._with_history(saved, inputs)
-            dense = [c if c is None or c.layout is torch.strided else c.to_dense() for c in cotangents]
-            dense = [c if c is None else c.resolve_conj() for c in dense]  # the graph may view it as reals
-            graph, remain = specialise(self._backward, [c if c is None else (0,) * c.ndim for c in dense])
-            gradients = evaluate(graph, [*saved, *(c for c in dense if c is not None)])
-        return [i for i, kept in zip(self._with_gradient, remain) if kept], gradients
-
-    def _with_history(self, saved: list[torch.Tensor], inputs: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-        known = {node: tensor for node, tensor in zip(self._saved, saved) if node in self._usable}
-        known |= {self._inputs[i]: tensor for i, tensor in inputs.items()}
-        new = {node: Node(INPUT, (node.spec, number)) for number, node in enumerate(known)}
-        parameters = list(new.values())
-        for node in self._history:
-            if node not in new:
-                new[node] = node.with_operands(new.__getitem__)
-        return evaluate(Graph(parameters, [new[node] for node in self._saved]), list(known.values()))
-
-    def _run_again(self, call: Any, inputs: dict[int, torch.Tensor], cotangents: list) -> Sequence[Any]:
-        """Prims know nothing of `detach` or of a custom Function's derivative, so eager has to build the history."""
-        now = self._reach(*call) if call and self._reach else None
-        if not self._repeatable or type(now) is not list or any(a is not b for a, b in zip(now, inputs.values())):
-            raise RuntimeError(
-                "create_graph=True has to run this jitted function again, as it uses detach, no_grad or a custom "
-                "autograd Function. That is impossible, as it draws random numbers, updates its inputs, is "
-                "checkpointed or has had its state changed. Call it without jit."
-            )
-        if all(cotangent is None for cotangent in cotangents):
-            return []
-        fn, args, kwargs = call
-        aliases: dict[int, torch.Tensor] = {}
-
-        def alias(tensor: torch.Tensor) -> torch.Tensor:
-            return aliases.setdefault(id(tensor), tensor.view_as(tensor)) if tensor.requires_grad else tensor
-
-        returned: list[torch.Tensor] = []
-        with ExitStack() as stack:
-            for device, dtype in self._autocast:
-                stack.enter_context(torch.autocast(device, dtype))
-            args, kwargs = convert_leaves((args, kwargs), torch.Tensor, alias)
-            convert_leaves(fn(*args, **kwargs), torch.Tensor, returned.append)
-        outputs = {k: tensor for (kind, k), tensor in zip(self._results, returned, strict=True) if kind == "output"}
-        ends, seeds = zip(*[(outputs[k], c) for k, c in zip(self._differentiable, cotangents) if c is not None])
-        targets = [aliases.get(id(inputs[i]), inputs[i]) for i in self._with_gradient]
-        with ExitStack() as stack:
-            for tensor in aliases.values():  # one input may come from another; the caller's backward covers that
-                stack.enter_context(tensor.grad_fn.register_hook(lambda *_: (None,)))  # type: ignore[union-attr]
-            return torch_hooks.gradients(ends, targets, seeds, create_graph=True)
+    present: tuple[int, ...]  # the results that have a cotangent
+    cuts: tuple[int, ...]  # those at which it stops
+    wanted: tuple[int, ...]  # the inputs whose gradients it gives
+    create_graph: bool
+    tracked: tuple[bool, ...]  # whether each cotangent has a history
 
 
-def _unchanged(tensor: torch.Tensor | None, version: int | None) -> torch.Tensor:
-    if tensor is None or version != torch_hooks.version(tensor):
-        fate = "was dropped by checkpointing" if tensor is None else "has been modified by an inplace operation"
-        raise RuntimeError(f"create_graph=True needs an input of a jitted function that {fate}")
-    return tensor
+class Source(NamedTuple):
+    """Where an input of a traced backward comes from. It may need only a value, or only a history."""
+
+    saved: int | None = None
+    cotangent: int | None = None  # among those that are present
+    history: int | None = None  # a gradient's key
+
+    @property
+    def has_value(self) -> bool:
+        return self.saved is not None or self.cotangent is not None
+
+
+class TracedBackward(NamedTuple):
+    graph: Graph  # its inputs need not be of the prim INPUT: see `cut_at_inputs`
+    joint: Joint | None  # if its outputs have gradients in their turn
+    sources: list[Source]
+    gives: dict[int, int]  # the output for each gradient's key
+
+
+def cut_at_inputs(graph: Graph) -> Graph:
+    """Turns the inputs of a traced backward, which may be any nodes of the first trace, into real inputs."""
+    new = {node: Node(INPUT, (node.spec, number)) for number, node in enumerate(graph.inputs)}
+    for node in ancestors([*graph.outputs, *graph.effects], new.__contains__):
+        if node not in new:
+            new[node] = node.copied(new)
+    inputs, outputs, effects = ([new[node] for node in nodes] for nodes in (graph.inputs, graph.outputs, graph.effects))
+    return Graph(inputs, outputs, effects=effects)
+
+
+@dataclass(frozen=True)
+class Replayer:
+    tape: Tape
+    cotangents: list[Spec]
+    available: dict[Node, int]  # the tape's nodes whose values a call keeps, and where among the saved tensors
+    revisited: list[int]  # the results that a second derivative goes through
+    mutated: set[Node]
+    lost: set[Node]  # what a derivative may read and a call cannot keep: the old values of updated inputs
+
+    def trace(self, request: Request) -> TracedBackward:
+        try:
+            return self._trace(request)
+        except Untraceable:
+            raise
+        except Exception as failure:  # running it eagerly tells whether eager fails too
+            raise Untraceable(f"tracing raised {type(failure).__name__}: {failure}") from failure
+
+    def _trace(self, request: Request) -> TracedBackward:
+        with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
+            first = Retracer(self.tape)
+            try:
+                gradients, results, cotangents = self._first_pass(first, request)
+                if not request.create_graph:
+                    outputs = first.graph([gradient.value for gradient in gradients.values()]).outputs
+                    inputs, sources = self._inputs(outputs, cotangents, {})
+                    return TracedBackward(Graph(inputs, outputs), None, sources, _numbered(gradients))
+                tape = first.finish([*gradients.values(), *results])
+            finally:
+                first.release()
+            second = Retracer(tape)
+            try:
+                return self._second_pass(second, tape, list(gradients), cotangents)
+            finally:
+                second.release()
+
+    def _first_pass(self, recorder: Retracer, request: Request) -> tuple[dict[int, Proxy], list[Proxy], list[Node]]:
+        """Records the replay and its backward. Returns the gradients, the results and the cotangents' nodes."""
+        starts = [recorder.begin(start.node, start.requires_grad, start.storage_bytes) for start in self.tape.starts]
+        cotangents = [Node(INPUT, (self.cotangents[j], -1 - j)) for j in request.present]
+        seeds = [recorder.begin(node, tracked)[0] for node, tracked in zip(cotangents, request.tracked)]
+        leaves = [leaf for _, leaf in starts]
+        with recorder.recording():
+            stop = dict.fromkeys(request.cuts, lambda result: result.detach().requires_grad_())
+            results = play(self.tape, OnProxies(recorder), [proxy for proxy, _ in starts], stop)
+            recorder.in_backward = True
+            gradients = self._differentiate(results, leaves, seeds, request)
+        if recorder.inputs:
+            raise Untraceable("a custom Function uses a tensor that it is not given")
+        return gradients, results, cotangents
+
+    def _differentiate(
+        self, results: list[Any], leaves: Sequence[Any], cotangents: Sequence[Any], request: Request
+    ) -> dict[int, Any]:
+        targets = {start.position: leaf for start, leaf in zip(self.tape.starts, leaves)}
+        wanted = {i: targets[i] for i in request.wanted} | {of_result(j): results[j] for j in request.cuts}
+        if not wanted:
+            return {}
+        outputs = [results[j] for j in request.present]
+        found = torch_hooks.gradients(outputs, list(wanted.values()), cotangents, request.create_graph)
+        return {key: gradient for key, gradient in zip(wanted, found) if gradient is not None}
+
+    def _second_pass(self, recorder: Retracer, tape: Tape, keys: list[int], cotangents: list[Node]) -> TracedBackward:
+        """Replays the first pass with each revisited result as an input, at which the second derivative arrives."""
+        starts = [recorder.begin(start.node, start.requires_grad, start.storage_bytes) for start in tape.starts]
+        handles = {j: Node(INPUT, (self.cotangents[j], -1 - len(self.cotangents) - j)) for j in self.revisited}
+        histories = [recorder.begin(node, requires_grad=True) for node in handles.values()]
+        grafts = {len(keys) + j: partial(_graft, history=proxy) for j, (proxy, _) in zip(handles, histories)}
+        with recorder.recording():
+            gradients = play(tape, OnProxies(recorder), [proxy for proxy, _ in starts], grafts)[: len(keys)]
+            outputs = list({id(gradient): gradient for gradient in gradients}.values())
+            _ = [gradient.grad_fn for gradient in outputs]  # a view may get its history anew, by calling operators
+        gives = {key: list(map(id, outputs)).index(id(gradient)) for key, gradient in zip(keys, gradients)}
+        forward = recorder.graph([gradient.value for gradient in outputs]).outputs
+        if all(gradient.grad_fn is None for gradient in outputs):
+            inputs, sources = self._inputs(forward, cotangents, {})
+            return TracedBackward(Graph(inputs, forward), None, sources, gives)
+
+        nodes = [*(start.node for start in tape.starts), *handles.values()]
+        owners = [*(start.position for start in self.tape.starts), *[None] * len(cotangents), *map(of_result, handles)]
+        leaves = [leaf for _, leaf in (*starts, *histories)]
+        derivation = Derivation(recorder, outputs)
+        targets = [(n, leaf) for n, leaf in enumerate(leaves) if leaf.requires_grad]
+        derivation.differentiate(
+            [(n, leaf) for n, leaf in targets if owners[n] is not None or nodes[n] in cotangents], []
+        )
+        ends = [*forward, *(recorder.node(gradient.value) for gradient in derivation.gradients.values())]
+        inputs, sources = self._inputs(
+            ends, cotangents, {nodes[n]: owners[n] for n in derivation.gradients}, derivation.cotangents
+        )
+        position = {node: i for i, node in enumerate(inputs)}
+        joint = derivation.joint(Graph(inputs, forward), {n: position[nodes[n]] for n in derivation.gradients})
+        placed = [start._replace(position=position.get(start.node)) for start in joint.tape.starts]
+        joint.is_backward = True
+        joint.tape = replace(joint.tape, starts=placed)
+        return TracedBackward(joint.graph, joint, sources, gives)
+
+    def _inputs(
+        self, ends: Sequence[Node], cotangents: list[Node], histories: dict[Node, int | None], own: Sequence[Node] = ()
+    ) -> tuple[list[Node], list[Source]]:
+        """The inputs of the graph that computes `ends`, but for its `own` cotangents."""
+        behind = ancestors(ends, self.available.__contains__)
+        sources = {node: Source(cotangent=n) for n, node in enumerate(cotangents)}
+        for node in behind:
+            if node in self.available:
+                sources[node] = Source(saved=self.available[node])
+            elif node in self.lost or (node.prim is INPUT and node not in sources and node not in own):
+                raise Untraceable("it needs a value that the call has overwritten or has not kept")
+        for node, key in histories.items():
+            sources[node] = sources.get(node, Source())._replace(history=key)
+        return list(sources), list(sources.values())
+
+    def run_eagerly(
+        self,
+        request: Request,
+        saved: dict[int, Any],
+        cotangents: Sequence[Any],
+        history_of: Callable[[int], Any],
+        sizes: Sizes,
+    ) -> dict[int, Any]:
+        """For what cannot be traced or has to be seen: a formula that reads data, `vmap`, a tensor subclass, a mode."""
+        if self.lost:
+            raise Untraceable("it needs the old value of an argument that it updates")
+        player = OnTensors({node: saved[k] for node, k in self.available.items() if k in saved}, sizes)
+
+        def history(key: int | None) -> Any:
+            return history_of(key) if request.create_graph and key is not None else None
+
+        def stop(j: int, result: Any) -> Any:
+            edge = history(of_result(j)) if j in self.revisited else None
+            return result.detach().requires_grad_() if edge is None else _graft(result, edge)
+
+        with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
+            leaves = [
+                player.begin(start, history(start.position) if start.requires_grad else None)
+                for start in self.tape.starts
+            ]
+            inputs = [
+                leaf.clone() if start.node in self.mutated else leaf for start, leaf in zip(self.tape.starts, leaves)
+            ]
+            results = play(self.tape, player, inputs, {j: partial(stop, j) for j in request.cuts})
+            return self._differentiate(results, leaves, cotangents, request)
+
+
+def _graft(value: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+    return Graft.apply(value.detach(), history)
+
+
+def _numbered(gradients: dict[int, Any]) -> dict[int, int]:
+    return {key: k for k, key in enumerate(gradients)}

@@ -1,151 +1,171 @@
-"""Runs a compiled forward and backward as one node of autograd's graph.
+"""Compiles a joint graph into an autograd function: a forward program, and the backward programs as they are needed."""
 
-Backward frees each saved tensor after its last use, unless the graph is retained.
-"""
-
-import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-import torch
 
 import prims
 from executors.driver.compile import compile_graph
 from executors.options import Options
-from executors.partition.cotangents import specialise
-from executors.partition.split import is_call, split
+from executors.partition.cotangents import uses_by_cotangent
+from executors.partition.split import Partition, partition
 from executors.passes.pipeline import optimize
-from executors.program import Program
-from nvprims import torch_hooks
-from nvprims.autograd.double_backward import Unfused
-from nvprims.autograd.saved import as_saved
-from nvprims.capture.graph import Trace
+from nvprims.autograd import torch_hooks
+from nvprims.autograd.backward import Backward, of_result
+from nvprims.autograd.double_backward import Replayer, cut_at_inputs
+from nvprims.autograd.joint import Joint
+from nvprims.autograd.layout import wiring_of
+from nvprims.autograd.needs import Needs, library_results, needs_of
+from nvprims.autograd.nodes import Call
+from nvprims.autograd.replays import Replays
+from nvprims.autograd.saved import Keeping, Saved
+from nvprims.autograd.symbolic import Sizes
 from nvprims.reporting.report import Report
-from prims.graph import INPUT, PICK, Graph
-from prims.layout import same_strides
+from nvprims.torch_hooks import bump_versions
+from prims.graph import INPUT, Graph, Node
 from prims.printing import describe
+from prims.sizes import hint, identical
 from refs.core.value import Untraceable
-from refs.tracing.recorder import is_plain
 
-_MOST_LAYOUTS = 16  # of the cotangents, for one graph
+_FOR_ANY_REPLAY = (INPUT, prims.seed)  # the replay of one result may need these, though only another reads them
 
 
-class Step:
+class AutogradFunction:
     """All that is the same for every call of one entry. It holds no tensor."""
 
     def __init__(
-        self, traced: Trace, options: Options, misaligned: Sequence[int], reach: Callable | None, expect_loss: bool
+        self, joint: Joint, options: Options, misaligned: Sequence[int], expect_loss: bool, report: Report | None = None
     ) -> None:
-        """With `expect_loss`, backward is first built for the case that only 0-dim outputs, if any, get cotangents."""
-        graph = optimize(traced.graph, options)
-        mutated = {graph.inputs[i] for i in traced.mutated}
-        halves = forward, backward, saved = split(graph, traced.outputs, len(traced.differentiable), mutated)
-        if traced.pinned and any(node.prim is prims.clone and node.operands[0] in mutated for node in saved):
-            raise Untraceable("backward needs the old value of an argument that overlaps another and is updated")
-        self.options, self.backward_graph, self.saved = options, backward, saved
-        self.inputs, self.outputs = len(forward.inputs), traced.outputs
-        self.differentiable, self.with_gradient = traced.differentiable, traced.with_gradient
-        self.constant = [k for k in range(self.outputs) if k not in self.differentiable]
-        ends = [*forward.inputs, *forward.outputs]
-        position = {node: i for i, node in enumerate(ends)}
-        position |= {forward.outputs[k]: self.inputs + k for k in self.differentiable}  # those have a history
-        position |= {node: i for i, node in enumerate(forward.inputs)}
-        self.positions = [position[node] for node in saved]  # among forward's inputs, then its outputs
-        self.misaligned = [k for k, i in enumerate(self.positions) if i in misaligned]
-        # A result of PyTorch's may lie otherwise than its shape rule said. That matters if a kernel reads it.
-        read = {operand for node in backward.nodes if not is_call(node) for operand in node.operands}
-        self.unchecked = [k for k, node in enumerate(saved) if node.prim is PICK and backward.inputs[k] in read]
+        """With `expect_loss`, backward is first built for the case that only 0-dim results, if any, get cotangents.
 
-        # Autograd forbids writing to a view that a Function returns. Only outputs that share memory need that.
-        outputs = forward.outputs[: self.outputs]
-        users = Counter(node.root for node in outputs)
-        self.alone = [k for k, node in enumerate(outputs) if node.root.prim is not INPUT and users[node.root] == 1]
-        self.repeated = [k for k, node in enumerate(outputs) if position[node] != self.inputs + k]
+        A `report` is that of the function whose backward this is.
+        """
+        halves, draws = _partition(joint, options)
+        needs = needs_of(joint, _saved_outputs(joint, halves))
+        forward, kept, available = _with_needs(joint, halves, needs, draws)
+        self._outputs, self._bumped = joint.outputs, joint.bumped
+        self._find_shared_outputs(forward)
+        self._wiring = wiring_of(joint, needs.revisited)
+        self._keeping = _keeping(joint, halves, forward, kept)
+        odd = {k for k, i in enumerate(self._keeping.positions) if i in misaligned}
 
         # Neither half waits for its kernels, so they are built side by side.
-        self.forward = compile_graph(forward, options, misaligned, saved_from=traced.outputs)
-        self._cotangents = [node.spec for node in backward.inputs[len(saved) :]]
-        self._backwards: dict[tuple, tuple[Program, list[int], Graph]] = {}
-        has_loss = expect_loss and any(not spec.shape for spec in self._cotangents)
-        expected = tuple([None if has_loss and spec.shape else (spec.strides, False) for spec in self._cotangents])
-        program, _, compiled = self._compile_backward(expected)
-        self.unfused = Unfused(traced, halves, reach)
+        self._forward = compile_graph(forward, options, misaligned, saved_from=joint.outputs)
+        gives = [*joint.with_gradient, *map(of_result, joint.totals)]
+        self._backward = Backward(halves.backward, halves.saved, gives, odd, options)
+        expected = self._backward.expected(expect_loss)
+        assert expected.program is not None
 
-        kept = [node for node in saved if node.prim is not INPUT]
-        self.report = Report(saved=[describe(n.spec) for n in kept], saved_bytes=sum(n.nbytes for n in kept))
-        self.report.forward.add(forward, self.forward)
-        self.report.backward.add(compiled, program)
+        owned = [node for node in kept if node.prim is not INPUT]
+        self.report = report or Report(
+            saved=[describe(node.spec) for node in owned], saved_bytes=sum(hint(node.nbytes) for node in owned)
+        )
+        (report.backward if report else self.report.forward).add(forward, self._forward)
+        self.report.backward.add(expected.graph, expected.program)
 
-    def backward_for(self, cotangents: list[Any]) -> tuple[Program, list[int], Graph]:
-        """The program for these cotangents, the inputs whose gradients it returns, and its graph."""
-        key = tuple([c if c is None else (c.stride(), c.data_ptr() & 15 != 0) for c in cotangents])
-        return self._backwards.get(key) or self._compile_backward(key)
+        mutated = {joint.graph.inputs[i] for i in joint.mutated}
+        lost = mutated.intersection(joint.graph.inputs[i] for i in needs.inputs) - available.keys()
+        replayer = Replayer(joint.tape, self._backward.cotangents, available, needs.revisited, mutated, lost)
+        report = self.report
+        self._replays = Replays(
+            replayer, joint.graph.symbols, odd, options, report,
+            lambda joint, misaligned: AutogradFunction(joint, options, misaligned, False, report),
+        )  # fmt: skip
 
-    def _compile_backward(self, key: tuple) -> tuple[Program, list[int], Graph]:
-        """`key` has None for a missing cotangent, else its strides and whether it is misaligned."""
-        if len(self._backwards) >= _MOST_LAYOUTS:
-            self._backwards = {}
-        usual = [
-            (spec.strides, layout[1]) if layout and same_strides(spec.shape, layout[0], spec.strides) else layout
-            for layout, spec in zip(key, self._cotangents)
-        ]
-        found = self._backwards.get(tuple(usual))
-        if found is None:
-            graph, remain = specialise(self.backward_graph, [layout and layout[0] for layout in usual])
-            present = enumerate((layout for layout in usual if layout), len(self.saved))
-            program = compile_graph(graph, self.options, [*self.misaligned, *(i for i, (_, odd) in present if odd)])
-            found = program, [i for i, kept in zip(self.with_gradient, remain) if kept], graph
-        self._backwards[key] = self._backwards[tuple(usual)] = found
-        return found
+    def _find_shared_outputs(self, forward: Graph) -> None:
+        """Autograd forbids writing to a view that a Function returns. Only outputs that share memory need that."""
+        outputs = forward.outputs[: self._outputs]
+        users = Counter(node.root for node in outputs)
+        self._alone = [k for k, node in enumerate(outputs) if node.root.prim is not INPUT and users[node.root] == 1]
+        self._repeated = [k for k, node in enumerate(outputs) if node.prim is INPUT or users[node.root] > 1]
 
-
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, step: Step, call: tuple | None, *inputs: torch.Tensor) -> tuple:
-        results = step.forward.run(list(inputs))
-        for k in step.alone:
-            if results[k]._is_view():
-                results[k] = results[k].detach()
-        for k in step.repeated:  # each output needs a tensor object of its own, to have a history of its own
-            results[k] = results[k].detach() if k in step.constant else results[k].view_as(results[k])
-        everything = [*inputs, *results]
-        ctx.save_for_backward(*[everything[i] for i in step.positions])
-        ctx.set_materialize_grads(False)
-        ctx.step, ctx.hooked = step, torch_hooks.saving_is_hooked()
-        # Only a second derivative needs these. They are not saved, as the caller is free to overwrite them.
-        held = [(inputs[i], torch_hooks.version(inputs[i])) for i in step.unfused.held]
-        ctx.held, ctx.call = ([(weakref.ref(t), version) for t, version in held], None) if ctx.hooked else (held, call)
-        if step.constant:
-            ctx.mark_non_differentiable(*[results[k] for k in step.constant])
-        return tuple(results[: step.outputs])
-
-    @staticmethod
-    @torch_hooks.hidden_from_dynamo  # a compiled function may call `backward()`
-    def backward(ctx: Any, *arrived: Any) -> tuple:
-        step: Step = ctx.step
-        cotangents = [arrived[k] for k in step.differentiable]
-        inputs = list(ctx.saved_tensors)
-        for k in range(len(inputs)) if ctx.hooked else step.unchecked:
-            inputs[k] = as_saved(inputs[k], step.saved[k], k in step.misaligned)
-        if torch.is_grad_enabled() or torch_hooks.interception() or not all(map(_is_ordinary, cotangents)):
-            held = [(ref(), version) for ref, version in ctx.held] if ctx.hooked else ctx.held
-            positions, gradients = step.unfused.run(inputs, cotangents, held, ctx.call)
-        else:
-            program, positions, _ = step.backward_for(cotangents)
-            if not torch_hooks.graph_is_retained():
-                ctx.maybe_clear_saved_tensors()
-                ctx.held, ctx.call = [], None
-            inputs += [cotangent for cotangent in cotangents if cotangent is not None]
-            gradients = program.run(inputs)
-        result: list[Any] = [None] * (2 + step.inputs)
-        for i, gradient in zip(positions, gradients):
-            result[2 + i] = gradient
-        return tuple(result)
+    def __call__(self, inputs: list[Any], sizes: Sizes = (), histories: list[Any] | None = None) -> list[Any]:
+        """The outputs, with gradients on. They lead to `histories`, which by default are the inputs themselves."""
+        torch_hooks.set_grad_enabled(False)
+        try:
+            outputs = self._forward.run(inputs[:], None, sizes)
+            if self._bumped:
+                bump_versions([inputs[i] for i in self._bumped])
+            saved = Saved(self._keeping, inputs + outputs)
+            del outputs[self._outputs :]
+            for k in self._alone:
+                if outputs[k]._is_view():
+                    outputs[k] = outputs[k].detach()
+            for k in self._repeated:  # each output needs a tensor object of its own, to have a history of its own
+                outputs[k] = outputs[k].view_as(outputs[k]) if k in self._wiring.differentiable else outputs[k].detach()
+        finally:
+            torch_hooks.set_grad_enabled(True)
+        Call(self._wiring, self._backward, self._replays, saved, sizes).attach(outputs, histories or inputs)
+        return outputs
 
 
-apply_step = torch_hooks.raw_apply(Fused)
+def _partition(joint: Joint, options: Options) -> tuple[Partition, dict[Node, Node]]:
+    """Also says what the passes have made of each random draw. Backward's last outputs are `joint.totals`."""
+    draws = joint.draws()
+    effects, followed = joint.graph.effects, [*joint.totals.values(), *draws]
+    graph = replace(joint.graph, effects=[*effects, *followed])  # a pass keeps effects, in their order
+    graph = optimize(cut_at_inputs(graph) if joint.is_backward else graph, options)
+    totals, images = (
+        graph.effects[len(effects) :][: len(joint.totals)],
+        graph.effects[len(effects) + len(joint.totals) :],
+    )
+    first = len(graph.inputs) - len(joint.differentiable)
+    inputs = [*graph.inputs[: first - joint.histories_only], *graph.inputs[first:]]
+    graph = replace(graph, inputs=inputs, outputs=[*graph.outputs, *totals], effects=graph.effects[: len(effects)])
+    mutated = {graph.inputs[i] for i in joint.mutated}
+    halves = partition(graph, joint.outputs, len(joint.differentiable), mutated)
+    if joint.pinned and any(node.prim is prims.clone and node.operands[0] in mutated for node in halves.saved):
+        raise Untraceable("backward needs the old value of an argument that overlaps another and is updated")
+    return halves, dict(zip(draws, images))
 
 
-def _is_ordinary(cotangent: Any) -> bool:
-    return cotangent is None or (is_plain(cotangent) and torch_hooks.has_memory(cotangent))
+def _saved_outputs(joint: Joint, halves: Partition) -> dict[Node, Node]:
+    """The roots of the joint graph's outputs that backward reads, each with what the passes have made of it."""
+    saved = set(halves.saved)
+    pairs = [(old.root, new.root) for old, new in zip(joint.graph.outputs[: joint.outputs], halves.forward.outputs)]
+    return {old: new for old, new in pairs if new in saved and new.prim is not INPUT and identical(old.spec, new.spec)}
+
+
+def _with_needs(
+    joint: Joint, halves: Partition, needs: Needs, draws: dict[Node, Node]
+) -> tuple[Graph, list[Node], dict[Node, int]]:
+    """Forward, all that it keeps, and the place among that of each node of the joint graph whose value is there."""
+    forward, given = halves.forward, joint.graph.inputs
+    mutated = {forward.inputs[i]: given[i] for i in joint.mutated}
+    saved = set(halves.saved)
+    images = library_results(joint.graph, halves.saved) | _saved_outputs(joint, halves)
+    images |= {given[i]: node for i, node in enumerate(forward.inputs) if node in saved}
+    images |= {given[i]: forward.inputs[i] for i in needs.inputs if i not in joint.mutated}
+    images |= {value: forward.inputs[i] for value, i in needs.updates.items()}
+    images |= {node: draws[node] for node in needs.draws}
+    for node in halves.saved:
+        if node.prim is prims.clone and node.operands[0] in mutated:
+            images[mutated[node.operands[0]]] = node
+    kept = list(dict.fromkeys([*halves.saved, *images.values()]))
+    returned = {*forward.inputs, *forward.outputs}
+    outputs = [*forward.outputs, *(node for node in kept if node not in returned)]
+    place = {node: k for k, node in enumerate(kept)}
+    return replace(forward, outputs=outputs), kept, {node: place[image] for node, image in images.items()}
+
+
+def _keeping(joint: Joint, halves: Partition, forward: Graph, kept: list[Node]) -> Keeping:
+    position = {node: i for i, node in reversed(list(enumerate([*forward.inputs, *forward.outputs])))}
+    visible = len(forward.inputs) + joint.outputs
+    shared = {node.root for node in forward.outputs[: joint.outputs]}
+    totals = dict(zip(joint.totals, halves.backward.outputs[len(joint.with_gradient) :]))
+    uses = uses_by_cotangent(halves.backward, len(halves.saved), totals) if len(joint.groups) > 1 else []
+    until_all_are_spent = frozenset(1 << j for j in range(len(joint.differentiable)))
+    return Keeping(
+        positions=[position[node] for node in kept],
+        aliased=[k for k, node in enumerate(kept) if position[node] < visible],
+        versioned=[
+            k
+            for k, node in enumerate(kept)
+            if (node.prim is INPUT or node.root in shared) and position[node] not in joint.unversioned
+        ],
+        uses=[
+            uses[k] if k < len(uses) and uses[k] and node.prim not in _FOR_ANY_REPLAY else until_all_are_spent
+            for k, node in enumerate(kept)
+        ],
+    )

@@ -1,19 +1,121 @@
-"""A backward program gets each saved tensor in the layout that it was built for."""
+"""What a call keeps for backward.
+
+Autograd's own `save_for_backward` frees and checks all of a node's tensors together, while a compiled call stands for
+many nodes. Here each tensor is checked only by a backward that reads it, and freed when no result can need it again.
+Inputs are kept as aliases, so assigning to their `.data` does not change what backward computes again.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from prims.graph import Node
+from nvprims.autograd import torch_hooks
 from prims.layout import same_strides
+from prims.prim import Spec
+from refs.tracing.recorder import is_plain
 
 
-def as_saved(tensor: torch.Tensor, node: Node, misaligned: bool) -> torch.Tensor:
-    """A hook may hand back a copy in another layout, and a library may not follow its shape rule's strides."""
-    shape, _, _, strides, _ = node.spec
-    if tensor is None or tensor.shape != shape:  # a library's workspace, which only that library reads
+class Keeping(NamedTuple):
+    """What every call of one function keeps. All but `positions` refer to the tensors by their place in that."""
+
+    positions: list[int]  # among forward's inputs, then its outputs
+    aliased: list[int]  # the caller has the tensor itself
+    versioned: list[int]  # the caller can write to its memory
+    uses: list[frozenset[int]]  # it is needed until, of each of these sets of results, one has gone backward
+
+
+class Outdated(RuntimeError):
+    """A saved tensor has been freed or overwritten."""
+
+
+FREED: Any = object()
+
+
+class Saved:
+    __slots__ = ("_keeping", "_tensors", "_versions", "_unpack", "_spent")
+
+    def __init__(self, keeping: Keeping, everything: list[Any]) -> None:
+        self._keeping, self._spent = keeping, 0
+        self._tensors = tensors = [everything[i] for i in keeping.positions]
+        for k in keeping.aliased:
+            tensors[k] = tensors[k].detach()
+        self._unpack = None
+        if hooks := torch_hooks.saving_hooks():  # as in eager, what a hook takes is not checked for changes
+            pack, self._unpack = hooks
+            self._tensors = [(pack(tensor), Spec.of(tensor), tensor.data_ptr() & 15) for tensor in tensors]
+            self._versions = {}
+        else:
+            self._versions = {k: torch_hooks.version_of(tensors[k]) for k in keeping.versioned}
+
+    def is_freed(self, k: int) -> bool:
+        return self._tensors[k] is FREED
+
+    def check(self, wanted: Sequence[int]) -> None:
+        tensors, versions = self._tensors, self._versions
+        if self._spent and any(tensors[k] is FREED for k in wanted):
+            raise Outdated(
+                "Trying to backward through the graph a second time: what a compiled function saved was freed by "
+                "the first backward. Specify retain_graph=True there."
+            )
+        for k in wanted:
+            if k in versions and torch_hooks.version_of(tensors[k]) != versions[k]:
+                raise Outdated(
+                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                    f"a compiled function saved a {tensors[k].dtype} tensor of shape {list(tensors[k].shape)} at "
+                    f"version {versions[k]}, and it is at version {torch_hooks.version_of(tensors[k])}"
+                )
+
+    def take(self, wanted: Sequence[int], unpacked: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        """`unpacked` has what hooks have returned in this backward: checkpointing gives each tensor only once."""
+        self.check(wanted)
+        tensors = self._tensors
+        if self._unpack is None:
+            return [tensors[k] for k in wanted]
+        for k in wanted:
+            if k not in unpacked:
+                packed, spec, misalignment = tensors[k]
+                unpacked[k] = _as_packed(self._unpack(packed), spec, bool(misalignment))
+        return [unpacked[k] for k in wanted]
+
+    def spend(self, results: int) -> None:
+        """These results have gone backward, and the graph is not retained."""
+        if self._spent | results == self._spent:
+            return
+        self._spent |= results
+        if results == -1:
+            self._tensors = [FREED] * len(self._tensors)
+            return
+        for k, uses in enumerate(self._keeping.uses):
+            if all(use & self._spent for use in uses):
+                self._tensors[k] = FREED
+
+
+def _as_packed(tensor: Any, spec: Spec, misaligned: bool) -> torch.Tensor:
+    """What an unpack hook returned, as the kind of tensor that was packed: kernels read it as raw memory."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"an unpack hook has to return a tensor, not a {type(tensor).__name__}")
+    if tensor.shape != spec.shape:
+        raise RuntimeError(f"an unpack hook returned shape {list(tensor.shape)} for a tensor of {list(spec.shape)}")
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.numel() and is_plain(tensor) and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("an unpack hook returned a tensor whose memory has been freed")
+    return in_layout(tensor, spec, misaligned)
+
+
+def in_layout(tensor: torch.Tensor, spec: Spec, misaligned: bool = False) -> torch.Tensor:
+    """The tensor if a program that was built for this spec can read it, else a copy that it can."""
+    shape, dtype, device, strides, _ = spec
+    is_alike = is_plain(tensor) and (tensor.dtype, tensor.device) == (dtype, device)
+    if is_alike and same_strides(shape, tensor.stride(), strides) and (misaligned or not tensor.data_ptr() & 15):
         return tensor
-    if same_strides(shape, tensor.stride(), strides) and (misaligned or not tensor.data_ptr() & 15):
-        return tensor
-    copy = tensor.new_empty_strided(shape, strides)
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if all(strides):
+        return copy.copy_(tensor)
     distinct = tuple([slice(None) if stride else slice(1) for stride in strides])
     copy[distinct] = tensor[distinct]
     return copy

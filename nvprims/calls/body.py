@@ -9,7 +9,7 @@ from executors.driver.compile import compile_graph
 from executors.options import Options
 from executors.program import Program
 from nvprims import torch_hooks
-from nvprims.autograd.function import Step, apply_step
+from nvprims.autograd.function import AutogradFunction
 from nvprims.capture.graph import Trace, View
 from nvprims.capture.guards import Entry, Source
 from nvprims.reporting.report import Report
@@ -37,10 +37,13 @@ def write_body(
     outputs = "".join(f"o{k}, " for k in range(traced.outputs))
     assign = f"{outputs}= " if outputs else ""
     misaligned = [i for i in misaligned_among([*tensors, *traced.constants]) if i not in stray]
-    if traced.differentiable:
-        step = Step(traced, options, misaligned, reach, expect_loss)
-        report, call = step.report, "(fn, args, kwargs)" if traced.hides_gradients else "None"
-        source.body.append(f"{assign}{source.constant(apply_step)}({source.constant(step)}, {call}, {inputs})")
+    if traced.joint:
+        function = AutogradFunction(traced.joint, options, misaligned, expect_loss)
+        report, tracked = function.report, [f"{assign}{source.constant(function)}([{inputs}])"]
+        tracked += [f"{names[i]}.copy_(o{k})" for i, k in traced.assigned]
+        if not torch.is_grad_enabled():  # the function turns gradients on itself
+            tracked = [f"with {source.constant(torch.enable_grad)}(): {'; '.join(tracked)}"]
+        source.body += tracked
     else:
         program = compile_graph(graph, options, misaligned)
         report.forward.add(graph, program)
@@ -49,7 +52,7 @@ def write_body(
     if traced.bumped:
         bumped = "".join(f"{names[i]}, " for i in traced.bumped)
         source.body.append(f"{source.constant(torch_hooks.bump_versions)}(({bumped}))")
-    source.body += [f"{names[i]}.copy_(o{k})" for i, k in traced.assigned]
+    source.body += [f"o{k} = {source.constant(_untracked_view)}(o{k})" for k in traced.untracked_views]
     for number, (kind, which) in enumerate(traced.results):
         if kind == "view":
             value = f"{source.constant(_view)}({names[which.input]}, {source.constant(which)})"
@@ -63,6 +66,12 @@ def _view(base: torch.Tensor, view: View) -> torch.Tensor:
     base = base.detach() if base.requires_grad and not view.requires_grad else base
     with torch.set_grad_enabled(view.differentiable or (torch.is_grad_enabled() and not view.requires_grad)):
         return base.as_strided(view.spec.shape, view.spec.strides, base.storage_offset() + view.spec.offset)
+
+
+def _untracked_view(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that is made under `no_grad` of a tensor with a history says that it requires a gradient, and has none."""
+    with torch.no_grad():
+        return tensor.detach().requires_grad_().view_as(tensor)
 
 
 def _run_into(graph: Graph, program: Program, results: list[tuple[str, Any]]) -> Callable[..., list]:

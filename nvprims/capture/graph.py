@@ -1,15 +1,18 @@
 """Makes one graph of a recorded call: its results, and the gradients that autograd derives from them."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 import prims
 from nvprims import torch_hooks
+from nvprims.autograd.flow import Flow, flow_of
+from nvprims.autograd.joint import Derivation, Joint
+from nvprims.autograd.tape import TapeRecorder
 from prims.graph import Graph, Node
-from prims.layout import contiguous_strides, is_dense, is_nested
+from prims.layout import is_nested
 from prims.prim import Spec
 from refs.core.value import Untraceable
 from refs.tracing.proxy import Proxy
@@ -39,62 +42,85 @@ class Trace:
     mutated: list[int]
     bumped: list[int]  # the mutated inputs whose version eager moves
     read: list[int]  # the inputs whose values the graph assumes
-    assigned: list[tuple[int, int]] = field(default_factory=list)  # (input, output): updates that autograd must see
-    differentiable: list[int] = field(default_factory=list)  # the outputs that have a cotangent
-    with_gradient: list[int] = field(default_factory=list)  # the inputs that get one
-    hides_gradients: bool = False  # whether the graph's own derivative may differ from autograd's
-    random: bool = False
-    sees_leaves: bool = False  # whether it holds only while the same inputs are leaves
+    assigned: list[tuple[int, int]]  # (input, output): updates that autograd must see
+    untracked_views: list[int]  # the outputs that say that they require a gradient, and have no history
+    sees_leaves: bool  # whether it holds only while the same inputs are leaves
+    joint: Joint | None  # if an output has a gradient
+    hides_gradients: bool = False
+
+    @property
+    def differentiable(self) -> list[int]:
+        """The outputs that have a cotangent."""
+        return self.joint.differentiable if self.joint else []
 
 
-def graph_of(recorder: Recorder, returned_proxies: list[Proxy], lines: list[str]) -> Trace:
+def graph_of(recorder: TapeRecorder, returned_proxies: list[Proxy], lines: list[str]) -> Trace:
     sees_leaves = recorder.sees_leaves
     with recorder.recording():  # a view whose base was written since gets its history anew, by calling operators
-        _ = [proxy.grad_fn for proxy in returned_proxies]
+        _ = [proxy.grad_fn for proxy in (*returned_proxies, *(each.proxy for each in recorder.given.values()))]
     outputs: list[Proxy] = []
-    results = [_classify(proxy, recorder, outputs) for proxy in returned_proxies]
+    linked = _linked_views(recorder, returned_proxies)
+    results = [_classify(proxy, recorder, outputs, id(proxy) in linked) for proxy in returned_proxies]
     _check_opaque_views(outputs)
     assigned = _updated_with_gradient(recorder, outputs)
+    forward = _forward_graph(recorder, outputs, assigned)
+    derivation = _differentiate(recorder, outputs)
+    if len(recorder.effects) > len(forward.effects):
+        raise Untraceable("backward calls an operator for its side effect")
+
+    given = list(recorder.given.values())  # backward may have added to them
+    graph = replace(forward, inputs=[*(each.node for each in given), *(recorder.inputs[i] for i in recorder.constants)])
+    written = {recorder.inputs[i] for i in recorder.mutated}
+    mutated = [i for i, each in enumerate(given) if each.node in written]
+    bumped = [i for i in mutated if torch_hooks.version(given[i].proxy)]
+    tensors, constants = [each.tensor for each in given], [recorder.tensors[i] for i in recorder.constants]
+    joint = None
+    if derivation is not None:
+        joint = derivation.joint(graph)
+        joint.mutated, joint.bumped, joint.pinned = mutated, bumped, recorder.pinned
+        joint.unversioned = [i for i, tensor in enumerate([*tensors, *constants]) if tensor.is_inference()]
+        result_of = {k: j for j, k in enumerate(joint.differentiable)}
+        joint.assigned = {result_of[k]: i for i, k in assigned if result_of[k] in joint.totals}
+        graph, bumped, assigned = joint.graph, [], [(i, k) for i, k in assigned if result_of[k] not in joint.totals]
+    return Trace(
+        graph,
+        tensors=tensors,
+        constants=constants,
+        results=results,
+        lines=lines,
+        outputs=len(outputs),
+        pinned=recorder.pinned,
+        mutated=mutated,
+        bumped=bumped,
+        read=[i for i, each in enumerate(given) if each.node in recorder.read],
+        assigned=assigned,
+        untracked_views=[k for k, proxy in enumerate(outputs) if proxy.requires_grad and proxy.grad_fn is None],
+        sees_leaves=sees_leaves,
+        joint=joint,
+    )
+
+
+def _forward_graph(recorder: Recorder, outputs: list[Proxy], assigned: list[tuple[int, int]]) -> Graph:
+    """An update that autograd must see is not made by the graph: its value is an output, to be copied in."""
     forward = recorder.graph([proxy.value for proxy in outputs])
     for i, k in assigned:
         node = list(recorder.given.values())[i].node
         final = Node(prims.clone, (recorder.node(outputs[k].value), node.spec.strides))
         updates = [update for update in forward.updates if update.target.root is not node]
         forward = replace(forward, outputs=[*forward.outputs[:k], final, *forward.outputs[k + 1 :]], updates=updates)
-
-    differentiable = [k for k, proxy in enumerate(outputs) if proxy.grad_fn is not None]
-    cotangents, gradients = _differentiate(recorder, [outputs[k] for k in differentiable])
-    if not gradients and differentiable:
-        raise Untraceable("a result requires a gradient, but no input gets one from it")
-    given = list(recorder.given.values())
-    backward = recorder.graph([gradient.value for gradient in gradients.values()])
-    inputs = [*(each.node for each in given), *(recorder.inputs[i] for i in recorder.constants), *cotangents]
-    if len(backward.effects) > len(forward.effects):
-        raise Untraceable("backward calls an operator for its side effect")
-    graph = replace(forward, inputs=inputs, outputs=[*forward.outputs, *backward.outputs])
-    written = {recorder.inputs[i] for i in recorder.mutated}
-    mutated = [i for i, each in enumerate(given) if each.node in written]
-    return Trace(
-        graph,
-        tensors=[each.tensor for each in given],
-        constants=[recorder.tensors[i] for i in recorder.constants],
-        results=results,
-        lines=lines,
-        outputs=len(outputs),
-        pinned=recorder.pinned,
-        mutated=mutated,
-        bumped=[i for i in mutated if torch_hooks.version(given[i].proxy)],
-        read=[i for i, each in enumerate(given) if each.node in recorder.read],
-        assigned=assigned,
-        differentiable=differentiable,
-        with_gradient=list(gradients),
-        hides_gradients=recorder.hides_gradients,
-        random=bool(recorder.draws),
-        sees_leaves=sees_leaves,
-    )
+    return forward
 
 
-def _classify(proxy: Proxy, recorder: Recorder, outputs: list[Proxy]) -> tuple[str, Any]:
+def _linked_views(recorder: Recorder, returned: list[Proxy]) -> set[int]:
+    """The ids of the results that feed, or are fed by, another. A view that is made apart would miss that edge."""
+    results = [proxy for proxy in returned if proxy.grad_fn is not None and not recorder.is_given(proxy)]
+    if len(results) < 2 or not any(proxy.value.storage.inputs for proxy in results):
+        return set()
+    groups = [group for group in flow_of(results).groups if group.feeders]
+    return {id(results[j]) for group in groups for j in (*group.results, *group.feeders)}
+
+
+def _classify(proxy: Proxy, recorder: Recorder, outputs: list[Proxy], is_linked: bool) -> tuple[str, Any]:
     value = proxy.value
     sharing = [(i, each) for i, each in enumerate(recorder.given.values()) if each.node in value.storage.inputs]
     for i, each in sharing:
@@ -102,7 +128,7 @@ def _classify(proxy: Proxy, recorder: Recorder, outputs: list[Proxy]) -> tuple[s
             return "input", i
     if proxy.requires_grad and proxy.is_leaf and proxy._base is None:
         raise Untraceable("a result is a new leaf that requires a gradient")
-    for i, each in sharing:
+    for i, each in () if is_linked else sharing:
         if each.node.dtype is value.dtype and (proxy.grad_fn is None or _is_plain_view(proxy, each)):
             recorder.pinned |= len(sharing) > 1
             offset = value.spec.offset - each.node.spec.offset
@@ -145,54 +171,24 @@ def _updated_with_gradient(recorder: Recorder, outputs: list[Proxy]) -> list[tup
     return assigned
 
 
-def _differentiate(recorder: Recorder, outputs: list[Proxy]) -> tuple[list[Node], dict[int, Proxy]]:
-    """The graph's inputs for the cotangents, and each given tensor's gradient by its position."""
-    if not outputs:
-        return [], {}
-    targets = [(i, each.leaf) for i, each in enumerate(recorder.given.values()) if each.tensor.requires_grad]
-    targets += _reached_directly(recorder, outputs)
-    if not targets:
-        return [], {}
-    values = []
-    for output in outputs:
-        shape, dtype, device, strides, _ = output.value.spec
-        strides = strides if is_dense(shape, strides) else contiguous_strides(shape)
-        values.append(recorder.placeholder(Spec(shape, dtype, device, strides)))
-    cotangents = [value.storage.content for value in values]
-    contents = {each.proxy.value.storage: each.proxy.value.storage.content for each in recorder.given.values()}
-    contents |= {value.storage: node for value, node in zip(values, cotangents)}
-    recorder.in_backward = True
-    total: dict[int, Any] = {}
-    try:
-        with recorder.recording(), torch_hooks.without_autocast():
-            found = torch_hooks.gradients(outputs, [t for _, t in targets], [recorder.wrap(v) for v in values])
-            for (i, _), gradient in zip(targets, found):
-                if gradient is not None:
-                    total[i] = total[i] + gradient if i in total else recorder.proxy(gradient)
-    except Untraceable:
-        raise
-    except Exception as failure:
-        raise Untraceable(f"backward cannot be traced: {str(failure).partition(chr(10))[0]}") from failure
-    if any(storage.content is not content for storage, content in contents.items()):
-        raise Untraceable("backward updates one of its inputs in place")
-    return cotangents, dict(sorted(total.items()))
+def _differentiate(recorder: TapeRecorder, outputs: list[Proxy]) -> Derivation | None:
+    if all(proxy.grad_fn is None for proxy in outputs):
+        return None
+    derivation = Derivation(recorder, outputs)
+    reached = _reached_directly(recorder, derivation.flow)
+    given = list(recorder.given.values())
+    targets = [(i, each.leaf) for i, each in enumerate(given) if each.tensor.requires_grad]
+    derivation.differentiate([*targets, *reached], [each.proxy for each in given])
+    return derivation
 
 
-def _reached_directly(recorder: Recorder, outputs: list[Proxy]) -> list[tuple[int, Any]]:
+def _reached_directly(recorder: Recorder, flow: Flow) -> list[tuple[int, Any]]:
     """Real tensors that are in autograd's graph beside their proxies, as a custom Function's arguments are."""
-    stack = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen, reached = set(stack), []
-    histories = {each.tensor.grad_fn for each in recorder.given.values()} - {None}
-    while stack:
-        node = stack.pop()
-        if node in histories:
-            raise Untraceable("a custom autograd Function is given a captured tensor that is not a leaf")
-        leaf = getattr(node, "variable", None) if not node.next_functions else None
-        if leaf is not None and type(leaf) is not Proxy:
-            recorder.proxy(leaf)
-            reached.append((list(recorder.given).index(id(leaf)), leaf))
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                stack.append(earlier)
-    return reached
+    if any(each.tensor.grad_fn in flow.arrivals for each in recorder.given.values()):
+        raise Untraceable("a custom autograd Function is given a captured tensor that is not a leaf")
+    leaves = [getattr(node, "variable", None) for node in flow.arrivals if not node.next_functions]
+    real = [leaf for leaf in leaves if leaf is not None and type(leaf) is not Proxy]
+    for leaf in real:
+        recorder.proxy(leaf)
+    position = {key: i for i, key in enumerate(recorder.given)}
+    return [(position[id(leaf)], leaf) for leaf in real]

@@ -11,6 +11,7 @@ import torch
 from executors import events
 from executors.options import Options
 from nvprims import torch_hooks
+from nvprims.autograd.tape import TapeRecorder
 from nvprims.capture.graph import Trace, graph_of
 from nvprims.capture.guards import Source
 from nvprims.capture.places import Unproven
@@ -43,7 +44,7 @@ def trace(
     read_scalars: bool,
 ) -> Trace:
     """With `read_scalars`, the function may read its 0-dim CPU arguments."""
-    recorder = Recorder(like_eager=options.numerics == "eager")
+    recorder = TapeRecorder(like_eager=options.numerics == "eager")
     recorder.eager_draws = options.eager_masks
     if sizes:
         recorder.use_symbols(sizes.symbols, sizes.specs)
@@ -102,7 +103,7 @@ def _contents(copies: dict[int, tuple[Any, Any]]) -> list[list]:
 
 
 def _record(
-    recorder: Recorder, fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool
+    recorder: TapeRecorder, fn: Any, args: tuple, kwargs: dict, state: State, source: Source, read_scalars: bool
 ) -> Trace:
     copies: dict[int, tuple[Any, Any]] = {}
     args, kwargs = (_with_proxies(part, recorder, copies, state.captured) for part in (args, kwargs))

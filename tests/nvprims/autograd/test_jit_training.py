@@ -174,7 +174,7 @@ def test_backward_sees_an_updated_input_as_it_was(leaf):
 def test_saved_tensors_are_freed_by_backward_and_checked_for_changes(leaf):
     fast, x = jit(torch.sin), leaf(5)
     middle = x * 2
-    y, reference = fast(middle).sum(), weakref.ref(middle)
+    y, reference = fast(middle).sum(), weakref.ref(middle.untyped_storage())
     del middle
     y.backward(retain_graph=True)
     assert reference() is not None

@@ -1,0 +1,308 @@
+"""One call of an autograd function: its nodes in autograd's graph, and what they do in a backward.
+
+A result's node only takes note of its cotangents, and the first node that has inputs runs one fused backward on them
+all. So a result that feeds another does not see the gradient which passes through it. If someone is watching such a
+result, backward is *staged* instead: it stops there, and hands that gradient to autograd.
+"""
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from executors import events
+from executors.program import Fallback
+from nvprims.autograd import torch_hooks
+from nvprims.autograd.backward import Backward, of_result
+from nvprims.autograd.double_backward import Request
+from nvprims.autograd.flow import bits
+from nvprims.autograd.layout import NodeLayout, Wiring
+from nvprims.autograd.replays import Replays
+from nvprims.autograd.saved import Outdated, Saved, in_layout
+from nvprims.autograd.symbolic import Sizes
+from nvprims.torch_hooks import (
+    graph_is_retained,
+    has_memory,
+    hidden_from_dynamo,
+    interception,
+    raw_apply,
+    without_autocast,
+)
+from refs.core.value import Untraceable
+from refs.tracing.recorder import is_plain
+
+_ALL = -1  # as a set of results
+
+Gradients = dict[int, Any]  # by the position of an input, or by `of_result`
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: "Call", layout: NodeLayout, outputs: tuple, *edges: torch.Tensor) -> tuple:
+        ctx.call, ctx.layout = call, layout
+        ctx.set_materialize_grads(False)
+        call.nodes.append(weakref.ref(ctx))
+        if call.keeps_edges:
+            edge_of = {i: tensor for i, tensor in zip(layout.inputs, edges) if not tensor.is_leaf}
+            for j in layout.revisited:
+                edge_of[of_result(j)] = outputs[layout.results.index(j)]
+            ctx.edges = list(edge_of)
+            ctx.save_for_backward(*edge_of.values())
+        return outputs
+
+    @staticmethod
+    @hidden_from_dynamo  # a compiled function may call `backward()`
+    def backward(ctx: Any, *arrived: Any) -> tuple:
+        call, layout = ctx.call, ctx.layout
+        if len(call.nodes) == 1:
+            gradients = call.differentiate(list(arrived), (), 0 if graph_is_retained() else _ALL, {})
+        else:
+            gradients = call.current_pass().visit(layout, arrived)
+        keys = (*layout.inputs, *map(of_result, layout.feeders)) if layout.feeders else layout.inputs
+        return None, None, None, *[gradients.pop(key, None) for key in keys], *[None] * len(layout.tokens)
+
+
+def _note_hook(ctx: Any) -> None:
+    ctx.call.is_hooked |= ctx.layout.feeds
+
+
+torch_hooks.on_hooking(Fused, _note_hook)
+_apply = raw_apply(Fused)
+_is_leaf = operator.attrgetter("is_leaf")
+
+
+def _without_data(_: int) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class Call:
+    __slots__ = (
+        "wiring",
+        "_backward",
+        "_replays",
+        "saved",
+        "sizes",
+        "nodes",
+        "keeps_edges",
+        "is_hooked",
+        "_feeders",
+        "_passes",
+    )
+
+    def __init__(self, wiring: Wiring, backward: Backward, replays: Replays, saved: Saved, sizes: Sizes) -> None:
+        self.wiring, self._backward, self._replays, self.saved, self.sizes = wiring, backward, replays, saved, sizes
+        self.nodes: list[weakref.ref[Any]] = []  # they own the call
+        self.is_hooked = False  # whether a result that feeds another has a hook
+
+    def attach(self, outputs: list[Any], histories: list[Any]) -> None:
+        """Gives the outputs their history.
+
+        A second derivative needs tensors that lead to the call's edges, but not their memory. Autograd makes just
+        such tensors of those that are saved under hooks which drop the data.
+        """
+        wiring = self.wiring
+        self.keeps_edges = wiring.revisits or not all(map(_is_leaf, map(histories.__getitem__, wiring.reached_by)))
+        if not self.keeps_edges:
+            return self._make_nodes(outputs, histories)
+        torch_hooks.push_saving_hooks(id, _without_data)
+        try:
+            self._make_nodes(outputs, histories)
+        finally:
+            torch_hooks.pop_saving_hooks()
+
+    def _make_nodes(self, outputs: list[Any], histories: list[Any]) -> None:
+        wiring, places = self.wiring, self.wiring.differentiable
+        if len(wiring.nodes) == 1:
+            (layout,) = wiring.nodes
+            _apply(self, layout, tuple([outputs[k] for k in places]), *[histories[i] for i in layout.inputs])
+            return
+        self._feeders: list[weakref.ref[torch.Tensor]] = []
+        self._passes: dict[int, Pass] = {}
+        tokens: list[torch.Tensor] = []
+        for layout in wiring.nodes:
+            edges = [histories[i] for i in layout.inputs]
+            if not layout.results:
+                tokens += _apply(self, layout, (outputs[places[0]].data.new_empty(0),), *edges)
+                continue
+            edges += [outputs[places[j]] for j in layout.feeders]
+            edges += [tokens[number] for number in layout.tokens]
+            results = _apply(self, layout, tuple([outputs[places[j]] for j in layout.results]), *edges)
+            if layout.feeds:
+                self._feeders += map(weakref.ref, results)
+                for j in wiring.assigned.keys() & layout.results if wiring.assigned else ():
+                    outputs[places[j]] = histories[wiring.assigned[j]].copy_(outputs[places[j]])
+
+    def current_pass(self) -> "Pass":
+        task = torch_hooks.backward_task()
+        if task not in self._passes:
+            self._passes[task] = Pass(self, self._is_watched())
+            torch_hooks.after_backward(lambda: self._passes.pop(task).finish())
+        return self._passes[task]
+
+    def _is_watched(self) -> bool:
+        """Whether someone wants the gradient of a result that feeds another."""
+        if not self._feeders:
+            return False
+        if self.is_hooked or self.wiring.assigned:  # hooks on an updated argument are not ours to see
+            return True
+        if any((feeder := ref()) is not None and feeder.retains_grad for ref in self._feeders):
+            return True
+        if torch_hooks.runs_whole_graph():
+            return False
+        requested = torch_hooks.requested_nodes()
+        return requested is None or any(getattr(node, "call", None) is self and node.layout.feeds for node in requested)
+
+    def differentiate(
+        self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any]
+    ) -> Gradients:
+        """Runs backward as far as the results in `cuts`. It empties `cotangents`, which has None for missing ones.
+
+        What only the results in `spent` need is freed as backward goes.
+        """
+        wiring = self.wiring
+        present = [cotangent for cotangent in cotangents if cotangent is not None]
+        if not present:
+            self.saved.spend(spent)
+            return {}
+        is_fused = not interception() and all(map(is_plain, present)) and all(map(has_memory, present))
+        if torch.is_grad_enabled() or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts)):
+            gradients = self._replay(cotangents, cuts, is_fused, unpacked)
+            self.saved.spend(spent)
+            return gradients
+
+        choose = self._backward.fused if is_fused else self._backward.unfused
+        variant = choose(cotangents, self.sizes, cuts, None)
+        try:
+            inputs = self.saved.take(variant.reads, unpacked)
+        except Outdated:  # it may matter only to gradients that nobody has asked for
+            variant = choose(cotangents, self.sizes, cuts, self._wanted(_ALL))
+            inputs = self.saved.take(variant.reads, unpacked)
+        inputs += [cotangent for cotangent in cotangents if cotangent is not None]
+        if spent:
+            self.saved.spend(spent)
+            unpacked.clear()
+        del cotangents[:], present
+        if is_fused:
+            return variant.run(inputs, self.sizes)
+        with without_autocast():
+            return variant.run(inputs, self.sizes)
+
+    def _needs_replay(self, cotangents: list[Any], cuts: tuple[int, ...]) -> bool:
+        present = bits(j for j, cotangent in enumerate(cotangents) if cotangent is not None)
+        return bool(cuts) or any(place.matters(present) for place in self.wiring.nonlinearities)
+
+    def _replay(
+        self, cotangents: list[Any], cuts: tuple[int, ...], is_fused: bool, unpacked: dict[int, Any]
+    ) -> Gradients:
+        create_graph = torch.is_grad_enabled()
+        present = tuple([j for j, cotangent in enumerate(cotangents) if cotangent is not None])
+        given = [cotangents[j] for j in present]
+        tracked = tuple([create_graph and cotangent.requires_grad for cotangent in given])
+        request = Request(present, cuts, self._wanted(bits(present)), create_graph, tracked)
+        replay = self._replays.get(request) if is_fused else None
+        if replay is None or not replay.holds(*self.sizes):
+            return self._replay_eagerly(request, given, unpacked)
+
+        reads = [source.saved for source in replay.sources if source.saved is not None]
+        saved = dict(zip(reads, self.saved.take(reads, unpacked)))
+        values, histories = [], []
+        for source, spec in zip(replay.sources, replay.specs(self.sizes)):
+            tensor = saved[source.saved] if source.saved is not None else given[source.cotangent]  # type: ignore[index]
+            if tensor.shape == spec.shape:  # a library's workspace has a size of its own
+                tensor = in_layout(tensor, spec, source.saved in self._replays.misaligned)
+            values.append(tensor)
+        edges: dict[int, dict[int, torch.Tensor]] = {}
+        for i, source in enumerate(replay.sources):
+            histories.append(values[i] if source.history is None else self._history(source.history, edges))
+        outputs = replay.run(values, self.sizes, histories)
+        return {key: outputs[k] for key, k in replay.gives.items()}
+
+    def _replay_eagerly(self, request: Request, cotangents: list[Any], unpacked: dict[int, Any]) -> Gradients:
+        wiring, present = self.wiring, bits(request.present)
+        places = sorted(k for k in set(self._replays.replayer.available.values()) if not self.saved.is_freed(k))
+        saved = dict(zip(places, self.saved.take(places, unpacked)))
+        edges: dict[int, dict[int, torch.Tensor]] = {}
+
+        def history_of(key: int) -> torch.Tensor | None:
+            return self._history(key, edges) if key < 0 or wiring.reached_by.get(key, 0) & present else None
+
+        if events.listeners:
+            events.fell_back(Fallback("all of a backward", "its formulas cannot be traced, or have to be seen"))
+        try:
+            return self._replays.replayer.run_eagerly(request, saved, cotangents, history_of, self.sizes)
+        except Untraceable as refusal:
+            what = "with create_graph=True" if request.create_graph else "from only some of its results"
+            raise RuntimeError(f"a compiled function cannot go backward {what}: {refusal}. Call it eagerly.") from None
+
+    def _wanted(self, results: int) -> tuple[int, ...]:
+        """The inputs that these results reach, and whose gradients this backward has a use for."""
+        reached = [i for i, by in self.wiring.reached_by.items() if by & results]
+        if torch_hooks.runs_whole_graph():
+            return tuple(reached)
+        edge_of = {}
+        for layout, ref in zip(self.wiring.nodes, self.nodes):
+            if (node := ref()) is not None:
+                edge_of.update(zip(layout.inputs, node.next_functions))
+        return tuple([i for i in reached if i in edge_of and torch_hooks.will_run(edge_of[i][0])])
+
+    def _history(self, key: int, unpacked: dict[int, dict[int, torch.Tensor]]) -> torch.Tensor:
+        """A tensor that has the history of an input or a result, and maybe not its value."""
+        layout = self.wiring.node_of[key]
+        node: Any = self.nodes[layout.number]()
+        if not self.keeps_edges or key not in node.edges:
+            return node.next_functions[layout.inputs.index(key)][0].variable
+        if layout.number not in unpacked:
+            unpacked[layout.number] = dict(zip(node.edges, node.saved_tensors))
+        return unpacked[layout.number][key]
+
+
+class Pass:
+    """What the nodes of one call share during one run of autograd's engine."""
+
+    __slots__ = ("_call", "_staged", "_retains", "_pending", "_gradients", "_visited", "_unpacked")
+
+    def __init__(self, call: Call, staged: bool) -> None:
+        self._call, self._staged, self._retains = call, staged, graph_is_retained()
+        self._pending: dict[int, Any] = {}  # the cotangents that have arrived, and have not gone backward
+        self._gradients: Gradients = {}  # those that no node has handed on yet
+        self._visited = 0  # the results whose nodes have run
+        self._unpacked: dict[int, Any] = {}
+
+    def visit(self, layout: NodeLayout, arrived: Sequence[Any]) -> Gradients:
+        for j in layout.results:
+            self._visited |= 1 << j
+        if self._staged and layout.feeders:
+            self._differentiate(dict(zip(layout.results, arrived)), layout.feeders, 0)
+            return self._gradients
+        self._pending.update(zip(layout.results, arrived))
+        if layout.inputs and self._pending:
+            pending, self._pending = self._pending, {}
+            self._differentiate(pending, (), 0 if self._retains or self._more_will_arrive() else self._visited)
+        return self._gradients
+
+    def finish(self) -> None:
+        if not self._retains:
+            self._call.saved.spend(self._visited)
+
+    def _more_will_arrive(self) -> bool:
+        """Nodes on other devices run on other threads, so the order in which nodes were made may not hold."""
+        call = self._call
+        if self._visited + 1 == 1 << len(call.wiring.differentiable):
+            return False
+        waiting = [
+            ref()
+            for layout, ref in zip(call.wiring.nodes, call.nodes)
+            if layout.results and not self._visited >> layout.results[0] & 1
+        ]
+        return any(node is not None and torch_hooks.will_run(node) for node in waiting)
+
+    def _differentiate(self, arrived: dict[int, Any], cuts: tuple[int, ...], spent: int) -> None:
+        cotangents = [arrived.pop(j, None) for j in range(len(self._call.wiring.differentiable))]
+        found = self._call.differentiate(cotangents, cuts, spent, self._unpacked)
+        if not self._gradients:
+            self._gradients = found
+            return
+        for key, gradient in found.items():
+            self._gradients[key] = self._gradients[key] + gradient if key in self._gradients else gradient

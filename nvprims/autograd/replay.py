@@ -1,0 +1,193 @@
+"""Plays a tape under autograd, on proxies to trace it or on real tensors."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from nvprims.autograd.symbolic import Sizes
+from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Tape, TapeRecorder, Use, is_unique
+from prims.graph import INPUT, Node, ancestors, interpret
+from prims.prim import Prim, substitute
+from prims.sizes import Symbolic
+from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
+from refs.core.value import Untraceable, convert_leaves
+from refs.tracing.proxy import Proxy, stand_in
+from refs.tracing.tracer import Storage, Traced
+
+
+class Graft(torch.autograd.Function):
+    """The value of one tensor with the history of another."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return value.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple:  # type: ignore[override]
+        return None, gradient
+
+
+class Player(Protocol):
+    def constant(self, node: Node) -> torch.Tensor: ...
+
+    def run(self, step: Call, args: tuple, kwargs: dict[str, Any]) -> Any: ...
+
+    def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
+        """Gives a result the value that it had in the call, if it may have another."""
+
+
+def play(
+    tape: Tape, player: Player, inputs: Sequence[torch.Tensor], replace: Mapping[int, Callable[[Any], Any]]
+) -> list[Any]:
+    """The tape's ends, from a tensor for each of its starts. All later uses of end `k` see `replace[k](it)`."""
+    if tape.obstacle:
+        raise Untraceable(tape.obstacle)
+    slots: dict[int, Any] = {start.slot: tensor for start, tensor in zip(tape.starts, inputs, strict=True)}
+    due: dict[int, dict[int, Callable[[Any], Any]]] = defaultdict(dict)
+    for k, function in replace.items():
+        due[tape.ends[k].step].setdefault(tape.ends[k].use.slot, function)
+
+    def fetch(use: Use) -> torch.Tensor:
+        tensor = slots[use.slot]
+        if use.requires_grad and not tensor.requires_grad:
+            raise Untraceable("a tensor gets its history in a way that tracing cannot see")
+        if use.weak and type(tensor) is Proxy:
+            tensor.value.weak = True
+        return tensor.detach() if tensor.requires_grad and not use.requires_grad else tensor
+
+    for number, step in enumerate([None, *tape.steps], -1):
+        if isinstance(step, Call):
+            with torch.set_grad_enabled(step.grad_enabled), ExitStack() as stack:
+                for device, dtype in step.autocast:
+                    stack.enter_context(torch.autocast(device, dtype))
+                returned = player.run(step, *convert_leaves((step.args, step.kwargs), Use, fetch))
+            results = [returned if isinstance(returned, (tuple, list)) else (returned,)]
+            if step.custom is None:
+                results = []
+                convert_leaves(returned, torch.Tensor, results.append)
+            slots.update(zip(step.slots, results))
+            for slot, node in zip(step.slots, step.nodes):
+                player.correct(slots[slot], node, step.draws)
+        elif isinstance(step, Output):
+            tensor = slots[step.slot] = slots[step.of][step.number]
+            if tensor.dtype is not step.node.dtype:
+                raise Untraceable("a custom Function does not compute the same when it is called again")
+            player.correct(tensor, step.node, False)
+        elif isinstance(step, Constant):
+            slots[step.slot] = player.constant(step.node)
+        elif isinstance(step, Leaf):
+            slots[step.slot].requires_grad_()
+        for slot, function in due.get(number, {}).items():
+            slots[slot] = function(slots[slot])
+    return [fetch(end.use) for end in tape.ends]
+
+
+def _call(step: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if step.function is torch.ops.aten.detach.default:  # it also stands for `.data`, whose writes autograd ignores
+        return args[0].data
+    return step.function(*args, **kwargs)
+
+
+class Retracer(TapeRecorder):
+    """Plays a tape on proxies. Every value is the very node that it was when the tape was written."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(like_eager=True)
+        self._known, self.has_symbols = dict(tape.known), tape.has_symbols
+        self._expected: deque[Node] | None = None
+        self._inputs_by_storage: dict[int, Storage] = {}
+        with torch.enable_grad():
+            self._examples = torch.empty(()), torch.empty((), requires_grad=True).clone()
+
+    def begin(self, node: Node, requires_grad: bool, storage_bytes: int = 0) -> tuple[Proxy, Proxy]:
+        """A proxy for a start of this recorder's own tape, and the leaf at which its gradient arrives."""
+        storage = self._inputs_by_storage.setdefault(node.args[1], Storage(node, storage_bytes))
+        if storage_bytes:
+            storage.inputs.append(node)
+        value = Traced(node, storage if storage_bytes else Storage(node))
+        proxy, leaf = stand_in(self._examples[requires_grad], value)
+        self.start(proxy, None)
+        return proxy, leaf
+
+    def add(self, prim: Prim, args: tuple) -> Node:
+        if self._expected is None or not is_unique(prim):
+            return super().add(prim, args)
+        if not self._expected or self._expected[0].prim is not prim:
+            raise Untraceable("a custom Function does not compute the same when it is called again")
+        self._unique.append(self._expected.popleft())
+        return self._unique[-1]
+
+    def constant_of(self, node: Node) -> Proxy:
+        proxy = self.wrap(Traced(node, Storage(node.root)))
+        self._steps.append(Constant(self._slots[id(proxy)], node))
+        return proxy
+
+    def run_step(self, step: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._expected, self.location = deque(step.unique), step.origin.location if step.origin else ""
+        if step.draws:
+            self.draws |= {(node,): node for node in step.unique}
+        try:
+            return _call(step, args, kwargs)
+        finally:
+            self._expected = None
+
+
+class OnProxies:
+    def __init__(self, recorder: Retracer) -> None:
+        self.constant, self.run = recorder.constant_of, recorder.run_step
+
+    def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
+        pass
+
+
+class OnTensors:
+    """`values` has what the call kept. An input that it did not keep is one that no derivative reads."""
+
+    def __init__(self, values: dict[Node, torch.Tensor], sizes: Sizes) -> None:
+        self._values, self._sizes = values, sizes
+
+    def _plain(self, n: Any) -> Any:
+        n = from_torch(n)
+        return n.symbols.converter(self._sizes)(n) if isinstance(n, Symbolic) else n
+
+    def begin(self, start: Start, history: torch.Tensor | None) -> torch.Tensor:
+        value = self._value(start.node)
+        if history is not None:
+            return Graft.apply(value, history)
+        return Graft.apply(value, value.detach().requires_grad_()) if start.requires_grad else value
+
+    def constant(self, node: Node) -> torch.Tensor:
+        steps = ancestors([node], self._values.__contains__)
+        known = {step: self._value(step) for step in steps if step in self._values or step.prim is INPUT}
+        return interpret([node], known, self._compute)[0].clone()
+
+    def _compute(self, node: Node, args: tuple) -> Any:
+        return node.prim.run(substitute(args, Symbolic, self._plain))
+
+    def run(self, step: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._sizes:
+            args, kwargs = convert_leaves((args, kwargs), SYMBOLIC_TYPES, self._plain)
+        if not step.draws:
+            return _call(step, args, kwargs)
+        if step.custom:
+            raise Untraceable("a custom Function draws random numbers")
+        devices = {node.spec.device for node in step.nodes}
+        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
+            return _call(step, args, kwargs)
+
+    def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
+        if drawn:
+            tensor.data.copy_(self.constant(node))
+        elif node.prim is not INPUT and node in self._values:
+            tensor.data.copy_(self._values[node])
+
+    def _value(self, node: Node) -> torch.Tensor:
+        if node in self._values:
+            return self._values[node]
+        shape, dtype, device, strides, _ = substitute(tuple(node.spec), Symbolic, self._plain)
+        filling = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).fill_(filling)
