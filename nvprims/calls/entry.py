@@ -1,9 +1,7 @@
 """Turns one call into a cache entry: guards, then the compiled programs, then the code that builds the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import torch
 
 from executors import events
 from executors.options import Options
@@ -88,8 +86,7 @@ def _compile(
     if traced.sees_leaves:
         guards.guard_leaves(source, names, tensors)
     source.sizes = repr(tuple(sizes.symbols.sizes))
-    reach = _reach(state, tensors) if traced.differentiable and traced.hides_gradients else None
-    report = write_body(source, traced, names, options, reach, expect_loss=from_dynamo)
+    report = write_body(source, traced, names, options, expect_loss=from_dynamo)
     guards.guard_sizes(source, sizes, state)  # last, as the passes and the partition may have assumed more
     source.body += traced.lines
     return Compiled(source.build(), report, sizes.is_general())
@@ -102,10 +99,3 @@ def _close_symbols(sizes: SymbolicSizes, pinned: bool) -> None:
     sizes.symbols.learns, sizes.symbols.place = False, str
     for place, _ in sizes.integers.values():
         place.tests = [("type({0}) is int", None)]
-
-
-def _reach(state: State, tensors: Sequence[torch.Tensor]) -> Entry:
-    """A function that finds the tensors again, provided that the rest of the state is as it was."""
-    source = Source()
-    source.body.append(f"return [{', '.join(guards.guard_state(source, state, tensors))}]")
-    return source.build()

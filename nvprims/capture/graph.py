@@ -46,7 +46,6 @@ class Trace:
     untracked_views: list[int]  # the outputs that say that they require a gradient, and have no history
     sees_leaves: bool  # whether it holds only while the same inputs are leaves
     joint: Joint | None  # if an output has a gradient
-    hides_gradients: bool = False
 
     @property
     def differentiable(self) -> list[int]:
