@@ -25,7 +25,7 @@ STAGES = {
         "__init__",
     ],
     "nvprims": [
-        "torch_hooks", "shadowing", "reporting", "capture", "autograd", "calls", "backend", "function", "jit_module",
+        "torch_hooks", "shadowing", "reporting", "autograd", "capture", "calls", "backend", "function", "jit_module",
         "primtorch", "deferred", "tools", "__main__", "__init__",
     ],
 }  # fmt: skip

@@ -11,7 +11,7 @@ from executors.options import Options
 from executors.partition.cotangents import uses_by_cotangent
 from executors.partition.split import Partition, partition
 from executors.passes.pipeline import optimize
-from nvprims.autograd import torch_hooks
+from nvprims import torch_hooks
 from nvprims.autograd.backward import Backward, of_result
 from nvprims.autograd.double_backward import Replayer, cut_at_inputs
 from nvprims.autograd.joint import Joint

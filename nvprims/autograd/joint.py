@@ -9,7 +9,7 @@ import torch
 from nvprims import torch_hooks
 from nvprims.autograd.flow import Flow, Group, flow_of
 from nvprims.autograd.tape import Call, Tape, TapeRecorder
-from nvprims.autograd.torch_hooks import is_custom
+from nvprims.torch_hooks import is_custom
 from prims.graph import PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides, is_dense
 from prims.prim import Spec

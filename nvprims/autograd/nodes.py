@@ -14,7 +14,7 @@ import torch
 
 from executors import events
 from executors.program import Fallback
-from nvprims.autograd import torch_hooks
+from nvprims import torch_hooks
 from nvprims.autograd.backward import Backward, of_result
 from nvprims.autograd.double_backward import Request
 from nvprims.autograd.flow import bits

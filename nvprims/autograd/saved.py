@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nvprims.autograd import torch_hooks
+from nvprims import torch_hooks
 from prims.layout import same_strides
 from prims.prim import Spec
 from refs.tracing.recorder import is_plain

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 import prims
-from nvprims.autograd import torch_hooks
+from nvprims import torch_hooks
 from nvprims.autograd.flow import autograd_nodes
 from prims.graph import PICK, Node, Origin
 from prims.prim import Kind, Prim
