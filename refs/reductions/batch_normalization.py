@@ -169,12 +169,11 @@ def _backward(
     of_input = None
     if output_mask[0]:
         scale = invstd if weight is None else prims.mul(invstd, _channels(weight, x))
-        through_statistics = None
-        if train:
-            factor = prims.mul(scale, -per_element(extent(x, dims)))
+        if train:  # the mean goes before the scale, which is large for a flat channel and would magnify a rounding
+            factor = -per_element(extent(x, dims))
             slope, offset = prims.mul(prims.mul(of_weight, invstd), factor), prims.mul(of_bias, factor)
-            through_statistics = prims.fma(centered, spread(slope, x, dims), spread(offset, x, dims))
-        of_input = affine(grad, spread(scale, x, dims), through_statistics)
+            grad = prims.fma(centered, spread(slope, x, dims), prims.add(grad, spread(offset, x, dims)))
+        of_input = prims.mul(grad, spread(scale, x, dims))
         of_input = with_format(demote(of_input, input.dtype), suggested_format(input))
     dtype = (mean if weight is None else weight).dtype
     return of_input, *[demote(a, dtype) if wanted else None for a, wanted in zip((of_weight, of_bias), output_mask[1:])]

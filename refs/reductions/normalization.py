@@ -78,10 +78,11 @@ def _gradients(
     results: list[Value | None] = [None, None, None]
     if wanted[0]:
         weighted = affine(grad, _over(weight, x, shared), None)
-        factor = prims.mul(rstd, -per_element(extent(x, dims)))
+        factor = -per_element(extent(x, dims))
         slope = spread(prims.mul(prims.sum(prims.mul(weighted, normalized), dims), factor), x, dims)
-        offset = None if mean is None else spread(prims.mul(prims.sum(weighted, dims), factor), x, dims)
-        results[0] = prims.fma(weighted, scale, affine(normalized, slope, offset))
+        if mean is not None:  # before the scale, which is large for a flat row and would magnify a rounding
+            weighted = prims.add(weighted, spread(prims.mul(prims.sum(weighted, dims), factor), x, dims))
+        results[0] = prims.mul(prims.fma(normalized, slope, weighted), scale)
     if wanted[1]:
         results[1] = reduce(prims.sum, prims.mul(grad, normalized), shared)
     if wanted[2]:

@@ -39,3 +39,25 @@ def test_a_training_step_through_the_norms_and_cross_entropy(memory_format, devi
     mean, var = (torch.full((6,), value, dtype=torch.float64, device=device) for value in (0, 1))
     target = torch.arange(90, device=device).view(3, 5, 6) % 6
     assert_agrees(step, x, w, b, mean, var, target, ours=nvprims.jit(step, executor=executor, strict=True))
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_equal_gradients_on_flat_rows_cancel_exactly(width, device, executor):
+    def norms(x):
+        columns = F.batch_norm(x.expand(2, -1, -1), None, None, training=True)
+        return F.layer_norm(x, (width,)), F.group_norm(x, 1), columns
+
+    x = torch.tensor([[1.0], [-2.0], [4.0]], device=device).repeat(1, width).requires_grad_()
+    results = nvprims.jit(norms, executor=executor, strict=True)(x)
+    (gradient,) = torch.autograd.grad(results, x, [torch.full_like(result, 0.7) for result in results])
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_running_logsumexp_rounds_once(dim, device, executor):
+    fused = nvprims.jit(lambda x: x.logcumsumexp(dim), executor=executor, strict=True)
+    x = (randn(device, 40, 300) + 100).float()
+    error = (fused(x) - x.double().logcumsumexp(dim)).abs().max()
+    assert error < 0.75 * 64 * torch.finfo(torch.float32).eps  # the spacing of floats near 100
+    special = torch.tensor(ROWS, device=device)
+    torch.testing.assert_close(fused(special), special.logcumsumexp(dim), equal_nan=True)
