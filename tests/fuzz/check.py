@@ -13,7 +13,7 @@ import torch
 import nvprims
 from executors.scheduling.heuristics import choose
 from executors.scheduling.tuning import Tuning
-from tests.fuzz.programs import random_program
+from tests.fuzz.programs import random_program, random_resizings
 
 # Each pushes small tensors into the schedules that large ones get.
 FORCINGS = {
@@ -85,17 +85,28 @@ def _compare(got, expected, epsilon, scale, layout, in_float64):
         assert all(n == 1 or a == b for n, a, b in zip(got.shape, got.stride(), expected.stride())), "strides differ"
 
 
-def check(program, way, forcing, device, executor):
-    fn, expected_args, args = program.function(), program.arguments(device), program.arguments(device)
+def check(program, way, forcing, device, executor, resizings=(), dynamic=None):
+    """One compiled function serves the program and then its `resizings`."""
+    fn = program.function()
+    if way == "jit":
+        compiled = _with_gradients(nvprims.jit(fn, executor=executor, strict=True, dynamic=dynamic))
+    else:
+        compiled = _in_mode(_with_gradients(fn), executor)
+    for each in (program, *resizings):
+        try:
+            _check_call(each, compiled, forcing, device)
+        except Exception as failure:
+            raise AssertionError(f"at the shapes {[shape for shape, *_ in each.inputs]}") from failure
+
+
+def _check_call(program, compiled, forcing, device):
+    expected_args, args = program.arguments(device), program.arguments(device)
     try:
-        expected, expected_gradients = _with_gradients(fn)(*expected_args)
+        expected, expected_gradients = _with_gradients(program.function())(*expected_args)
     except RuntimeError:  # such as a saved tensor that was then overwritten
         return
     with forced(forcing):
-        if way == "jit":
-            got, gradients = _with_gradients(nvprims.jit(fn, executor=executor, strict=True))(*args)
-        else:
-            got, gradients = _in_mode(_with_gradients(fn), executor)(*args)
+        got, gradients = compiled(*args)
 
     def in_float64(position):
         wide_args = program.arguments(device, wide=True)
@@ -110,17 +121,26 @@ def check(program, way, forcing, device, executor):
         _compare(a, b, max(program.epsilon, 2**-23), program.scale * spread, False, partial(in_float64, k))
 
 
+def check_seed(seed, device, executor):
+    chance = random.Random(seed)
+    program = random_program(chance)
+    way, forcing = "mode" if seed % 5 == 0 else "jit", list(FORCINGS)[seed % len(FORCINGS)]
+    resizings = random_resizings(program, chance, 2 if way == "mode" else 6)
+    try:
+        check(program, way, forcing, device, executor, resizings, dynamic=seed % 7 > 1 or None)
+    except AssertionError as failure:
+        raise AssertionError(f"seed {seed}, {way}, {forcing}, {failure}: {program}") from failure.__cause__
+
+
 def main(first, count):
     device, executor = ("cuda", "nvprims") if torch.cuda.is_available() else ("cpu", "emulator")
     failures = 0
     for seed in range(first, first + count):
-        program = random_program(random.Random(seed))
-        way, forcing = "mode" if seed % 5 == 0 else "jit", list(FORCINGS)[seed % len(FORCINGS)]
         try:
-            check(program, way, forcing, device, executor)
-        except Exception:
+            check_seed(seed, device, executor)
+        except AssertionError as failure:
             failures += 1
-            print(f"seed {seed}, {way}, {forcing}: {program}\n{traceback.format_exc(limit=-2)[-900:]}", flush=True)
+            print(f"{failure}\n{''.join(traceback.format_exception(failure.__cause__, limit=-3))[-1200:]}", flush=True)
     print(f"fuzz: {count - failures} passed, {failures} failed")
     return failures
 

@@ -4,13 +4,15 @@ Inputs hold small whole numbers and special values, on which most arithmetic is 
 tensors are compared, ranked or used as indices, so a rounding difference can never become a large one.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 
 SIZES = [1, 1, 2, 2, 3, 4, 5, 7, 8, 8, 12, 16, 17, 24, 32, 33, 49, 64, 96, 130, 256, 515, 1024, 2050]
+LIMITS = [31, 63, 65, 127, 128, 129, 257, 511, 512, 513, 1021, 2048, 4096, 4099, 8192, 8193, 16384, 32771, 65536, 100003]
 DTYPES = ["float32"] * 5 + ["bfloat16", "bfloat16", "float16", "float64", "int64", "int32", "uint8", "bool"]
 MOST = 2**17  # elements
 
@@ -44,6 +46,19 @@ class Program:
     source: str
     scale: float  # the largest magnitude of any intermediate
     epsilon: float  # that of the coarsest dtype in an inexact one
+    steps: list[tuple] = field(default_factory=list)  # the kind, text and operands of each line
+
+    def resized(self, sizes):
+        """With other sizes, given by the present ones. None if eager refuses them, or a result is no longer exact."""
+        inputs = [(tuple(sizes.get(n, n) for n in shape), *rest) for shape, *rest in self.inputs]
+        if any(math.prod(shape) > MOST for shape, *_ in inputs):
+            return None
+        checker = _Lines(grad=self.inputs[0][-1], special=self.inputs[0][-2])
+        for each in inputs:
+            checker.add_input(each)
+        if not all(checker.add_line(*step) for step in self.steps):
+            return None
+        return Program(inputs, self.source, checker.scale, checker.epsilon, self.steps)
 
     def function(self, wide=False):
         scope = {"torch": torch, "F": F}
@@ -60,13 +75,75 @@ class Program:
         return f"Program({self.inputs},\n'''\n{self.source}\n''', {self.scale}, {self.epsilon})"
 
 
-class _Builder:
-    def __init__(self, random):
-        self.random, self.inputs, self.lines = random, [], []
+class _Lines:
+    """Runs each line as it is added, to learn which values are exact and how large the errors of the rest can be."""
+
+    def __init__(self, grad, special):
+        self.inputs, self.lines, self.steps = [], [], []
         self.values, self.exact = {"torch": torch, "F": F}, {}
-        self.grad = random.random() < 0.35
-        self.special = not self.grad and random.random() < 0.25
+        self.grad, self.special = grad, special
         self.scale, self.epsilon = 1.0, 0.0
+
+    def add_input(self, description):
+        name = f"x{len(self.inputs)}"
+        self.inputs.append(description)
+        self.values[name], self.exact[name] = make(*description, "cpu"), True
+        return name
+
+    def add_line(self, kind, text, a, b):
+        """Returns whether it could be added."""
+        exact = self.exact[a] and self.exact[b]
+        shared = b != a and self.values[a].untyped_storage()._cdata == self.values[b].untyped_storage()._cdata
+        if (kind != "s" and not exact) or (kind == "m" and (shared or _overlaps(self.values[a]))):
+            return False
+        infinite = any(self.values[name].isinf().any() for name in ([b] if exact else [a, b]))
+        if infinite and " * " in text and (not exact or (kind == "i" and "{b}" in text)):  # it may be times nearly zero
+            return False
+        if self.grad and "bfloat16" in text:
+            return False
+        if kind == "i":
+            dtype = (self.values[a].detach() * 1.0).dtype
+            # Eager takes a float64 variance or scan one element after another, so its own error grows with their count.
+            serial = dtype is torch.float64 and (".var(" in text or "cumsum" in text)
+            self.epsilon = max(self.epsilon, torch.finfo(dtype).eps * (1 + serial * self.values[a].numel() / 64))
+        if not exact and "sum(" in text and self.values[a].element_size() > 2 and self.values[a].numel():
+            # Partial sums round too, and may be far larger than a total in which they cancel.
+            largest = self.values[a].detach().double().nan_to_num(0, 0, 0).abs().max().item()
+            self.scale = max(self.scale, largest * self.values[a].numel() ** 0.5)
+        if added := self.record(text.format(a=a, b=b), exact and kind != "i", kind == "m"):
+            self.steps.append((kind, text, a, b))
+        return added
+
+    def record(self, text, exact, mutates):
+        try:
+            value = eval(text, self.values)
+        except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+            return False
+        if value.numel() > 2 * MOST and not mutates:
+            return False
+        name = f"t{len(self.lines)}"
+        finite = value.detach().double().nan_to_num(0, 0, 0).abs()
+        largest = finite.max().item() if value.numel() else 0
+        if value.is_floating_point():
+            epsilon = torch.finfo(value.dtype).eps
+            if largest * epsilon > 0.5 or not exact:
+                exact, self.epsilon = False, max(self.epsilon, epsilon)
+            overflows = largest > 1e4 or (value.isinf().any() and not self.special)  # kernels may stay in float32
+            if overflows and value.dtype is torch.float16 and not mutates:
+                return False
+        if mutates and not exact:
+            self.exact = dict.fromkeys(self.exact, False)
+        self.scale = max(self.scale, largest)
+        self.values[name], self.exact[name] = value, exact
+        self.lines.append(f"{name} = {text}")
+        return True
+
+
+class _Builder(_Lines):
+    def __init__(self, random):
+        grad = random.random() < 0.35
+        super().__init__(grad, special=not grad and random.random() < 0.25)
+        self.random = random
 
     def new_input(self, shape=None, dtype=None):
         r = self.random
@@ -76,10 +153,7 @@ class _Builder:
             ]
         layout = r.choice(["dense"] * 6 + ["permuted", "permuted", "strided", "misaligned", "expanded"])
         dtype = dtype or r.choice(["float32", "float32", "float64"] if self.grad else DTYPES)
-        name = f"x{len(self.inputs)}"
-        self.inputs.append((tuple(shape), dtype, layout, r.randrange(1000), self.special, self.grad))
-        self.values[name], self.exact[name] = make(*self.inputs[-1], "cpu"), True
-        return name
+        return self.add_input((tuple(shape), dtype, layout, r.randrange(1000), self.special, self.grad))
 
     def pick(self):
         names = list(self.exact)
@@ -109,7 +183,7 @@ class _Builder:
             "s": ["{a} + {b}", "{a} - {b}", "{a} * {b}", "-{a}", "{a} * 2", "{a} + 1.0", "{a}.clone()", "{a}.contiguous()",
                   f"{a}.sum({dims}, {keep})", f"{a}.sum({d}, True)", f"{a} - {a}.sum({dims}, True)", f"{a}.sum()",
                   f"{a}.transpose({d}, {e})", f"{a}{window}", f"{a}.unflatten({d}, ({factor}, -1))", f"{a}.flip({d})",
-                  f"{a}.flatten({min(d, e)}, {max(d, e)})", f"{a}.unsqueeze({d}).expand({shape[:d] + [3] + shape[d:]})",
+                  f"{a}.flatten({min(d, e)}, {max(d, e)})", f"{a}.unsqueeze({d}).expand(*{a}.shape[:{d}], 3, *{a}.shape[{d}:])",
                   f"{a}.select({d}, {start})", f"{a}.roll({start}, {d})", f"torch.cat([{a}, {a} * {{b}}], {d})",
                   f"torch.cat({a}.chunk(2, {d})[::-1], {d})", f"torch.stack([{a}, -{a}], {d})", f"{a}.cumsum({d})",
                   f"F.pad({a}, ({r.randint(0, 9)}, {r.randint(-1, 8)}), value=1)", f"{a}.index_select({d}, {index})",
@@ -120,7 +194,10 @@ class _Builder:
                   f"({a} * {turned}).sum({dims}, {keep})", f"{a} - ({a} * {turned}.float()).sum({d}, True) * {turned}",
                   f"{a} + {a}.narrow({e}, 0, 1).transpose({d}, -1).contiguous().transpose({d}, -1)",
                   f"(({a} - {a}.sum({d}, True)) * {a}).sum({[k for k in range(start % 2, len(shape)) if k != d]})",
-                  f"F.pad({a}, (1, -1)) + F.pad({a}, (-2, 2)) * {a}", "F.avg_pool2d({a}, 3, 1, 1, divisor_override=1)"],
+                  f"F.pad({a}, (1, -1)) + F.pad({a}, (-2, 2)) * {a}", "F.avg_pool2d({a}, 3, 1, 1, divisor_override=1)",
+                  f"{a} + {a}.size({d})", f"{a} - torch.arange({a}.size(-1), device={a}.device) % 3", f"{a}.reshape(-1, {a}.size(-1))",
+                  f"{a}.narrow({d}, {a}.size({d}) // 3, {a}.size({d}) // 2)", f"{a}[{':, ' * d}1:] - {a}[{':, ' * d}:-1]",
+                  f"torch.cat([{a}, {a}.narrow({d}, 0, 1)], {d})", f"F.pad({a}, (0, -{a}.size(-1) % 8))", f"{a}.roll({a}.size({d}) // 2, {d})"],
             "x": ["torch.maximum({a}, {b})", "{a} > {b}", "torch.where({a} > 0, {a}, {b})", "{a}.relu()", "{a}.abs()",
                   f"{a}.amax({dims}, {keep})", f"{a} - {a}.amin({d}, True)", f"{a}.argmax({d})", f"{a}.argmin()", f"({a} > 1).any({d})",
                   f"{a}.max({d})[0]", f"{a}.gather({d}, {a}.argmax({d}, True))", "{a}.bfloat16()", "{a} // 2", "{a} % 3",
@@ -129,55 +206,14 @@ class _Builder:
             "i": [f"{a}.mean({dims}, {keep})", f"{a}.var({dims}, correction=0, keepdim={keep})", f"{a}.softmax({d})",
                   f"{a}.log_softmax({d})", f"{a}.logsumexp({d})", "{a}.sigmoid()", "{a}.tanh() * {b}", "F.silu({a})", "{a} / 3",
                   f"({a} - {a}.mean({dims}, True)) * ({a}.var({dims}, correction=0, keepdim=True) + 1).rsqrt() * {{b}}",
-                  "F.layer_norm({a}, {a}.shape[-1:], eps=1) * {b}", f"{a}.logcumsumexp({d})"],
+                  "F.layer_norm({a}, {a}.shape[-1:], eps=1) * {b}", f"{a}.logcumsumexp({d})", f"{a} * {a}.size({d}) ** -0.5"],
             "m": ["{a}.add_({b})", "{a}.mul_(2)", f"{a}{window}.fill_(3)", f"{a}{window}.neg_()", f"{a}.copy_({a}.flip({d}) + 0)",
                   f"{a}.transpose({d}, {e}).sub_(1)", f"{a}.index_fill_({d}, {index}, 2)"],
         }  # fmt: skip
         kind = r.choice("ssssssxxiim")
         text = r.choice(choices[kind])
         b = self.partner(a) if "{b}" in text else a
-        exact = self.exact[a] and self.exact[b]
-        shared = b != a and self.values[a].untyped_storage()._cdata == self.values[b].untyped_storage()._cdata
-        if (kind != "s" and not exact) or (kind == "m" and (shared or _overlaps(self.values[a]))):
-            return
-        infinite = any(self.values[name].isinf().any() for name in ([b] if exact else [a, b]))
-        if infinite and " * " in text and (not exact or (kind == "i" and "{b}" in text)):  # it may be times nearly zero
-            return
-        if self.grad and "bfloat16" in text:
-            return
-        if kind == "i":
-            dtype = (self.values[a].detach() * 1.0).dtype
-            # Eager takes a float64 variance or scan one element after another, so its own error grows with their count.
-            serial = dtype is torch.float64 and (".var(" in text or "cumsum" in text)
-            self.epsilon = max(self.epsilon, torch.finfo(dtype).eps * (1 + serial * self.values[a].numel() / 64))
-        if not exact and "sum(" in text and self.values[a].element_size() > 2 and self.values[a].numel():
-            # Partial sums round too, and may be far larger than a total in which they cancel.
-            largest = self.values[a].detach().double().nan_to_num(0, 0, 0).abs().max().item()
-            self.scale = max(self.scale, largest * self.values[a].numel() ** 0.5)
-        self.record(text.format(a=a, b=b), exact and kind != "i", kind == "m")
-
-    def record(self, text, exact, mutates):
-        try:
-            value = eval(text, self.values)
-        except (RuntimeError, IndexError, TypeError, ValueError):
-            return
-        if value.numel() > 2 * MOST and not mutates:
-            return
-        name = f"t{len(self.lines)}"
-        finite = value.detach().double().nan_to_num(0, 0, 0).abs()
-        largest = finite.max().item() if value.numel() else 0
-        if value.is_floating_point():
-            epsilon = torch.finfo(value.dtype).eps
-            if largest * epsilon > 0.5 or not exact:
-                exact, self.epsilon = False, max(self.epsilon, epsilon)
-            overflows = largest > 1e4 or (value.isinf().any() and not self.special)  # kernels may stay in float32
-            if overflows and value.dtype is torch.float16 and not mutates:
-                return
-        if mutates and not exact:
-            self.exact = dict.fromkeys(self.exact, False)
-        self.scale = max(self.scale, largest)
-        self.values[name], self.exact[name] = value, exact
-        self.lines.append(f"{name} = {text}")
+        self.add_line(kind, text, a, b)
 
 
 def _broadcasts(shape, target):
@@ -198,4 +234,17 @@ def random_program(random):
     results = dict.fromkeys([names[-1], *(random.choice(names) for _ in range(random.randint(0, 3)))])
     body = "".join(f"    {line}\n" for line in builder.lines)
     source = f"def f({', '.join(f'x{k}' for k in range(len(builder.inputs)))}):\n{body}    return {', '.join(results)},"
-    return Program(builder.inputs, source, builder.scale, builder.epsilon)
+    return Program(builder.inputs, source, builder.scale, builder.epsilon, builder.steps)
+
+
+def random_resizings(program, random, count):
+    """The program at up to `count` further shapes. Sizes that are equal stay so, or it would seldom broadcast."""
+    present = sorted({n for shape, *_ in program.inputs for n in shape if n != 1})
+    varying = [n for n in present if random.random() < 0.7] or present[-1:]
+    draws = ({n: _another_size(n, random) for n in varying} for _ in range(4 * count * bool(varying)))
+    return list(itertools.islice(filter(None, map(program.resized, draws)), count))
+
+
+def _another_size(n, random):
+    nearby = [n, n + 1, max(n - 1, 0), n + 8, 2 * n, 3 * n, n // 2, 2 * n + 1, 16 * n]
+    return random.choice(random.choice([nearby, nearby, [0, 1, 2, 3], SIZES, LIMITS]))
