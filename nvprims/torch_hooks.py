@@ -201,7 +201,8 @@ def dims_marked_dynamic(tensor: torch.Tensor) -> set[int]:
 
 
 def name_of_size(size: torch.SymInt) -> str:
-    return str(size.node._expr)
+    """Sizes that Dynamo has found to be equal have the same name."""
+    return str(size.node.expr)
 
 
 def hidden_from_dynamo(function: Any) -> Any:

@@ -73,7 +73,7 @@ class SymbolicSizes:
     def choose(state: State, history: History, dynamic: bool | None, examples: Sequence[Any]) -> "SymbolicSizes":
         """`examples` has Dynamo's for each positional argument, if Dynamo captured the function."""
         chosen = SymbolicSizes()
-        if not dynamic or history.failure:
+        if dynamic is False or history.failure:
             return chosen
         positions = {("args", f"{{}}[{i}]"): i for i in range(len(examples))}
         for place in dict.fromkeys(state.places):

@@ -61,6 +61,8 @@ class Symbols:
         low, high = bounds(n)
         if low > 0 or high < 0 or low == high:
             return low == high == 0
+        if n.text.startswith("-"):  # so that `a == b` and `b == a` are one guard
+            n, low, high = -n, -high, -low
         if n.value:
             self.require(f"{n} != 0")
             if low == 0 or high == 0:
