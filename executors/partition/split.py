@@ -14,6 +14,7 @@ from executors.partition.min_cut import SINK, SOURCE, Network
 from prims.graph import INPUT, PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides
 from prims.prim import Kind, substitute
+from prims.sizes import hint
 
 _TRAFFIC_WEIGHT = 16  # of a byte moved against a byte held, which thus only decides near ties
 
@@ -34,7 +35,7 @@ def is_call(node: Node) -> bool:
 def _is_costly(node: Node) -> bool:
     """Whether computing it again would take a pass of its own, or give another result."""
     if node.prim.kind is Kind.REDUCTION:
-        return node.numel < node.operands[0].numel
+        return hint(node.numel) < hint(node.operands[0].numel)
     return node.prim.kind is Kind.SCAN or node.prim in (PICK, prims.seed, prims.scatter)
 
 
@@ -52,10 +53,10 @@ def _carried(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
         if is_call(node) or node.prim is PICK or node.root is not node:
             continue
         for root in (operand.root for operand in node.operands):
-            if root.numel < node.numel or not level[root]:
+            if hint(root.numel) < hint(node.numel) or not level[root]:
                 continue
             if level[root] < level[node]:
-                widened = root.prim is prims.convert_element_type and root.nbytes > root.operands[0].nbytes
+                widened = root.prim is prims.convert_element_type and hint(root.nbytes) > hint(root.operands[0].nbytes)
                 carried.add(root.operands[0].root if widened else root)  # kernels keep it narrow
                 if root in chained:
                     links.add(node)
@@ -71,7 +72,9 @@ def _taps(nodes: Sequence[Node]) -> set[Node]:
         for operand in node.operands if node.root is node else ():
             if operand.prim is prims.slice_in_dim:
                 views[operand.root].add(operand)
-    windows = (taps for root, taps in views.items() if len(taps) >= 8 and sum(t.numel for t in taps) > root.numel)
+    windows = (
+        taps for root, taps in views.items() if len(taps) >= 8 and sum(hint(t.numel) for t in taps) > hint(root.numel)
+    )
     return set().union(*windows)
 
 
@@ -95,18 +98,18 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
             continue
         entries[node], exits[node] = network.vertex(), network.vertex()
         written = node.prim is PICK or node in in_memory or (node.prim is INPUT and node not in mutated)
-        moved = max(node.nbytes, 1) * (1 if written else 2)
-        held = 0 if node.prim is INPUT or node in returned else node.nbytes
+        moved = max(hint(node.nbytes), 1) * (1 if written else 2)
+        held = 0 if node.prim is INPUT or node in returned else hint(node.nbytes)
         network.connect(entries[node], exits[node], _TRAFFIC_WEIGHT * moved + held)
         if is_fixed(node):
             network.connect(SOURCE, entries[node])
         else:
             for operand in node.operands:
                 network.connect(exits[operand.root], entries[node])
-            if reads := sum(operand.nbytes for operand in node.operands if operand in taps):
+            if reads := sum(hint(operand.nbytes) for operand in node.operands if operand in taps):
                 network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * reads)
             if node in for_calls and node.operands:  # backward would have to write it out, then read it
-                network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * 2 * node.nbytes)
+                network.connect(SOURCE, entries[node], _TRAFFIC_WEIGHT * 2 * hint(node.nbytes))
         if node in wanted:
             network.connect(exits[node], SINK)
     beyond = network.sink_side()
