@@ -94,8 +94,9 @@ def _compile(
 
 def _close_symbols(sizes: SymbolicSizes, pinned: bool) -> None:
     """A trace that is `pinned` to the size of a storage holds for one shape only."""
+    sizes.symbols.place = str
     for symbol in sizes.symbols.sizes if pinned else ():
         symbol.specialize()
-    sizes.symbols.learns, sizes.symbols.place = False, str
+    sizes.symbols.learns = False
     for place, _ in sizes.integers.values():
         place.tests = [("type({0}) is int", None)]
