@@ -20,11 +20,17 @@ def run_node(node: Node, args: tuple) -> Any:
     return in_layout(result, node.spec.strides) if node.prim is PICK else result
 
 
+# Other packages' operators that only multiply matrices. transformers calls these where it cannot call `_grouped_mm`.
+_FOREIGN_PRODUCTS = ("transformers.grouped_mm_fallback.default", "transformers.grouped_mm_fallback_backward.default")
+
+
 def as_fallback(node: Node, reason: str) -> Fallback:
     calls_operator = node.prim.kind is Kind.LIBRARY or node.prim is FALLBACK
     name = str(node.args[0]) if calls_operator else node.origin.name if node.origin else repr(node.prim)
-    reason = node.args[3] if node.prim is FALLBACK else reason
-    return Fallback(name, reason, node.origin.location if node.origin else "", node.prim.kind is Kind.LIBRARY)
+    if node.prim is FALLBACK:
+        reason = "a library call" if name in _FOREIGN_PRODUCTS else node.args[3]
+    library = node.prim.kind is Kind.LIBRARY or name in _FOREIGN_PRODUCTS
+    return Fallback(name, reason, node.origin.location if node.origin else "", library)
 
 
 def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options) -> None:

@@ -76,3 +76,17 @@ def test_a_pretrained_model_generates_eager_s_tokens(way, pretrained, device):
         tokens = model.generate(prompt, **settings)
     assert torch.equal(tokens, expected)
     assert way.kernels and way.unfused == []
+
+
+def test_the_grouped_products_of_transformers_are_library_calls(device, executor):
+    pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("this release of transformers has no such operator")
+
+    def experts(x, weights):
+        return torch.ops.transformers.grouped_mm_fallback(x.relu(), weights, ends).tanh()
+
+    ends = torch.tensor([1, 4], device=device)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 8), (2, 8, 3))]
+    compiled = torch.compile(experts, backend="nvprims", options={"executor": executor, "strict": "fusible"})
+    assert_close(*(torch.autograd.grad(fn(*inputs).sum(), inputs) for fn in (compiled, experts)))
