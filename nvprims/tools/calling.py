@@ -1,25 +1,37 @@
 """How `verify` and `benchmark` compile a user's function, and take its gradients."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
 
-from executors.options import Options, parse_options
-from nvprims.function.api import jit, unwrap
-from nvprims.torch_hooks import is_made_since
+from executors.options import parse_options
+from nvprims.function.api import unwrap
+from nvprims.function.dynamo import Capture
+from nvprims.function.jitted import rebuilding
+from nvprims.torch_hooks import is_made_since, unwrap_compiled
 
 
-def original_and_options(fn: Any, executor: str | None) -> tuple[Any, Options]:
-    fn, options = unwrap(fn)
-    return fn, replace(options, executor=parse_options(executor or options.executor).executor)
+class Subject:
+    """The function that a user gave, without its compiler, and the way to compile a copy of it as they did."""
 
+    def __init__(self, fn: Any, executor: str | None) -> None:
+        self.original, options = unwrap(fn)
+        self.options = replace(options, executor=parse_options(executor or options.executor).executor, strict=False)
+        self._by_dynamo = unwrap_compiled(fn)[1] is not None
 
-def jit_like(fn: Any, options: Options, gpu: torch.device | None) -> Any:
-    """Without a GPU, kernels run on the emulator."""
-    executor: Any = "emulator" if gpu is None and options.executor == "nvprims" else options.executor
-    return jit(fn, executor=executor, numerics=options.numerics, autotune=options.autotune)
+    def compile(self, copy: Any, gpu: torch.device | None, **changes: Any) -> Callable[..., Any]:
+        """Without a GPU, kernels run on the emulator. Nothing is added to the cache of the user's `torch.compile`."""
+        options = replace(self.options, **changes)
+        if gpu is None and options.executor == "nvprims":
+            options = replace(options, executor="emulator")
+        if self._by_dynamo:
+            capture = Capture(options)
+            return lambda *args, **kwargs: capture(copy, args, kwargs, [])
+        jit, arguments = rebuilding(copy, options)
+        return jit(*arguments)
 
 
 def edges_behind(outputs: list[torch.Tensor], since: int) -> list[GradientEdge]:

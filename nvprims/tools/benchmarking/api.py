@@ -13,7 +13,7 @@ from nvprims.reporting.report import Report
 from nvprims.tools.benchmarking import clocks
 from nvprims.tools.benchmarking.clocks import DeviceTime, Step
 from nvprims.tools.benchmarking.results import Benchmark, KernelTime, Timing
-from nvprims.tools.calling import edges_behind, gradients, jit_like, original_and_options
+from nvprims.tools.calling import Subject, edges_behind, gradients
 from nvprims.tools.sandbox import Sandbox, Writes, tensors_in
 from nvprims.torch_hooks import next_node_number
 
@@ -23,11 +23,11 @@ _WARM_UP = 3  # calls, after which whatever is going to be replayed is
 def benchmark(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -> Benchmark:
     """Times `jit(fn)(*args, **kwargs)` beside eager, with backward if a result needs a gradient. Print the result.
 
-    A function that is already jitted keeps its settings. Tensors on the CPU go to the emulator. The module, the
+    A function that is jitted or compiled keeps its settings. Tensors on the CPU go to the emulator. The module, the
     arguments, every tensor and the random state stay as they were, but torch's peak memory statistics are reset.
     """
-    fn, options = original_and_options(fn, executor)
-    sandbox = Sandbox(fn, args, kwargs)
+    subject = Subject(fn, executor)
+    sandbox = Sandbox(subject.original, args, kwargs)
     with sandbox.call() as call, Writes(sandbox) as writes:
         _step_of(*call)()
     gpu = writes.gpu
@@ -35,7 +35,7 @@ def benchmark(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any
         with sandbox.call() as call:
             eager, _ = _measure(_step_of(*call), gpu)
         with sandbox.call() as (copy, *arguments):
-            step = _step_of(jit_like(copy, options, gpu), *arguments)
+            step = _step_of(subject.compile(copy, gpu), *arguments)
             fused, on_device = _measure(step, gpu)
             with record() as report:
                 step()

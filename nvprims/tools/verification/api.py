@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 from executors.driver.inspection import Compilation, inspecting
 from executors.program import Unsupported
 from nvprims.reporting.recording import record
-from nvprims.tools.calling import edges_behind, gradients, jit_like, original_and_options
+from nvprims.tools.calling import Subject, edges_behind, gradients
 from nvprims.tools.sandbox import Sandbox, tensors_in
 from nvprims.tools.verification.distances import SLACK, distance, noise
 from nvprims.tools.verification.kernels import check_kernels
@@ -30,13 +29,14 @@ class _Observed(NamedTuple):
 def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -> Verification:
     """Checks `jit(fn)(*args, **kwargs)`: each kernel against its prims, and the whole call against `fn` itself.
 
-    Backward is checked on random cotangents. Tensors on the CPU go to the emulator. The module, the arguments, every
-    tensor and the random state stay as they were.
+    A function from `torch.compile` goes through Dynamo and the backend. Backward is checked on random cotangents.
+    Tensors on the CPU go to the emulator. The module, the arguments, every tensor and the random state stay as they
+    were.
     """
-    fn, options = original_and_options(fn, executor)
-    if options.executor == "aten":
+    subject = Subject(fn, executor)
+    if subject.options.executor == "aten":
         raise ValueError("the aten executor generates no kernels to verify")
-    sandbox = Sandbox(fn, args, kwargs)
+    sandbox = Sandbox(subject.original, args, kwargs)
     with sandbox.call() as call, Watch(sandbox) as watch:
         eager = _observe(sandbox, *call)
 
@@ -49,7 +49,7 @@ def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -
             checks.extend(check_kernels(made, inputs, backward))
 
     with sandbox.call() as (copy, copied_args, copied_kwargs), record() as report, inspecting(inspect):
-        fused = jit_like(copy, replace(options, autotune=None, cuda_graphs=False), watch.gpu)
+        fused = subject.compile(copy, watch.gpu, autotune=None, cuda_graphs=False)
         ours = _observe(sandbox, fused, copied_args, copied_kwargs, eager.edges)
     refusals = [
         fallback.reason

@@ -41,6 +41,17 @@ def test_a_tensor_with_a_history_keeps_it(device):
     assert torch.equal(leaf.grad, x)
 
 
+def test_a_compiled_function_keeps_its_settings(device, executor):
+    def source(numerics):
+        compiled = torch.compile(lambda x: x.sin() * x, backend="nvprims", options={"numerics": numerics})
+        (kernel,) = benchmark(
+            compiled, torch.ones(8, device=device, dtype=torch.half), executor=executor
+        ).report.kernels
+        return kernel.source
+
+    assert source("eager") != source("default")
+
+
 def test_the_table_and_the_chart_show_a_gpus_figures():
     kernels = [KernelTime("fused_add", 2, 30e-6, 2**26, 0.75), KernelTime("void gemm<a & b>", 1, 20e-6)]
     eager, fused = Timing(3e-4, 2e-4, 0.01, 2.5e-4, 9, 2**27), Timing(1e-4, 9e-5, 0.5, 5e-5, 3, 2**26)

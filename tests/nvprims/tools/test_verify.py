@@ -74,6 +74,37 @@ def test_a_registered_ref_is_held_to_its_operator(device, executor, power, dropo
     assert ("draws random numbers" in str(result)) == bool(dropout)
 
 
+@pytest.mark.parametrize("power", [2, 3])
+@pytest.mark.parametrize("way", ["quick", "dynamo", "backend", "symbolic"])
+def test_every_way_in_is_held_to_the_original(device, executor, way, power):
+    class Model(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            if way == "dynamo":  # a write to Python state, and control flow that splits the graph
+                self.calls += 1
+                x = x + 1 if x.sum() > 0 else x - 1
+            return cube(x).sin()
+
+    refs.register(cube)(lambda x: x**power)
+    model = Model()
+    if way == "backend":
+        fused = torch.compile(model, backend="nvprims", options={"executor": executor})
+    else:
+        fused = nvprims.jit(model, executor=executor, dynamic=way == "symbolic")
+    result = nvprims.verify(fused, torch.randn(64, device=device))
+    assert result.checks and result.first_divergence is None and model.calls == 0
+    assert bool(result) == (power == 3) == ("result 0 DIVERGES" not in str(result))
+
+
+def test_a_compiled_function_is_checked_as_dynamo_sees_it(device, executor):
+    def fn(x):
+        return x + (2 if torch.compiler.is_dynamo_compiling() else 1)
+
+    compiled = torch.compile(fn, backend="nvprims", options={"executor": executor})
+    assert "result 0 DIVERGES" in str(nvprims.verify(compiled, torch.ones(8, device=device)))
+
+
 def test_a_fault_before_the_kernels_shows_against_the_original(device, executor, monkeypatch):
     def doubled(gradient, output):
         return 2 * gradient * (1 - output * output)
