@@ -1,5 +1,6 @@
 """The private parts of torch that this package needs."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -55,3 +56,10 @@ def quickest_call(op: Any) -> Callable[..., Any]:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def holders(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Counts what refers to the tensor and to its storage, in Python and in C++, and says whether torch owns that."""
+    storage = tensor.untyped_storage()
+    in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
+    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), storage.resizable()  # type: ignore[attr-defined]

@@ -32,5 +32,6 @@ def fingerprint(graph: Graph) -> str:
         [calls[node.origin] for node in nodes],
         list(calls),
         [value for name, value in vars(graph).items() if isinstance(value, bool)],
+        graph.donated,
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -164,6 +164,7 @@ class Graph:
     updates: Sequence[Update] = ()
     effects: Sequence[Node] = ()  # calls that must run though nothing uses their results
     optimized: bool = False  # whether the passes for whole graphs have run on it
+    donated: tuple[int, ...] = ()  # inputs that the user never sees, which a run may overwrite if it alone holds them
     nodes: list[Node] = field(init=False)
 
     def __post_init__(self) -> None:

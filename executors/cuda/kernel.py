@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from executors.cuda.combining import SharedMemory
 from executors.cuda.fetching import Fetcher
 from executors.cuda.geometry import Geometry
+from executors.cuda.overwriting import overwritable
 from executors.cuda.parameters import Parameters
 from executors.cuda.phases import Phases
 from executors.cuda.scope import Scope, Writer, vector_type
@@ -46,11 +47,13 @@ class Template:
     headers: frozenset[str] = frozenset()  # those of `source.OPTIONAL_HEADERS` that it needs
     names_shared: bool = False  # whether it mentions `shared`, even if it takes no bytes there
     loops: bool = False  # whether a block loops over rows
+    overwritable: tuple[tuple[str, str], ...] = ()  # pairs of fields: a result, and an operand that it may replace
 
 
 class _Kernel:
     def __init__(self, problem: Problem, schedule: Schedule, body: Body, terms: list[Term], writer: Writer) -> None:
         self.schedule, self.writer, self.shared = schedule, writer, SharedMemory()
+        self.terms, self.stores = terms, body.stores
         self.geometry = Geometry(problem, schedule, writer, [term for term in terms if term.op == Op.REDUCE])
         self.scope = self.geometry.open()
         self.fetcher = Fetcher(self.geometry, terms, self.shared, self.scope)
@@ -77,7 +80,14 @@ class _Kernel:
             headers=frozenset(writer.headers),
             names_shared=self.shared.is_named,
             loops=geometry.loops,
+            overwritable=self._overwritable(),
         )
+
+    def _overwritable(self) -> tuple[tuple[str, str], ...]:
+        last_stores = [store for phase in self.phases.phases[-1:] for store in phase.stores]
+        names = {field.source: field.name for field in self.writer.parameters.fields if field.kind == "pointer"}
+        pairs = overwritable(self.geometry.domain, self.terms, self.stores, last_stores)
+        return tuple((names[result], names[read]) for result, read in pairs if read in names)
 
     def _start_rows(self) -> None:
         """Makes room for what is fetched, and defines the block's `first` row and its `stride`."""

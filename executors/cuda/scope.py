@@ -133,8 +133,7 @@ class Scope:
 
     def read_at(self, buffer: Node, first: Index, count: int, width: int, wanted: str = "") -> str:
         """Where the C++ condition `wanted` is false, nothing is read and the elements are zeros."""
-        shape = f"<{count}, {width}, false>" if buffer in self.writer.written else f"<{count}, {width}>"
-        address = self.address(buffer, first)
+        shape, address = f"<{count}, {width}>", self.address(buffer, first)
         return f"nv::read_if{shape}({wanted}, {address})" if wanted else f"nv::read{shape}({address})"
 
     def compute(self, terms: Iterable[Term]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import NamedTuple
@@ -62,17 +62,23 @@ class _Argument(NamedTuple):
     parameters: list[Parameter]
 
 
-def _one_job(fields: list[Parameter], reverses_blocks: bool) -> _Argument:
-    types = "struct alignas(8) Params {\n" + "".join(f"  {field.type} {field.name};\n" for field in fields) + "};"
+def _declaration(field: Parameter, overwritten: Collection[str]) -> str:
+    if field.name in overwritten:
+        return f"  {field.type.removeprefix('const ')} {field.name};  // a result may be stored over it\n"
+    return f"  {field.type} {field.name};\n"
+
+
+def _one_job(fields: list[Parameter], overwritten: Collection[str], reverses_blocks: bool) -> _Argument:
+    types = "struct alignas(8) Params {\n" + "".join(_declaration(field, overwritten) for field in fields) + "};"
     block = "gridDim.x - 1 - blockIdx.x" if reverses_blocks else "blockIdx.x"
     format = "".join(field.format for field in fields)
     format += "x" * (-struct.calcsize(f"={format}") % 8)
     return _Argument(types, "Params p", f"  const unsigned block = {block};", format, fields)
 
 
-def _many_jobs(jobs: Sequence[Template], fields: list[list[Parameter]]) -> _Argument:
+def _many_jobs(jobs: Sequence[Template], fields: list[list[Parameter]], overwritten: Collection[str]) -> _Argument:
     """The parameters of each job and its first block, in arrays that a binary search can go through."""
-    one, room = _one_job(fields[0], False), ceil_power(len(jobs))
+    one, room = _one_job(fields[0], overwritten, False), ceil_power(len(jobs))
     types = f"{one.types}\nstruct Jobs {{\n  Params params[{room}];\n  unsigned first_block[{room}];\n}};"
     starts = [Parameter("", "", "I", "number", sum(job.blocks for job in jobs[:k])) for k in range(room)]
     unused = struct.calcsize(f"={one.format}") * (room - len(jobs))
@@ -91,16 +97,22 @@ def _preamble(template: Template) -> list[str]:
     ]
 
 
-def complete(name: str, schedule: Schedule, jobs: Sequence[Template]) -> KernelSource:
-    """One kernel for templates of the same text. If there are several, each block finds which one it belongs to."""
+def complete(
+    name: str, schedule: Schedule, jobs: Sequence[Template], overwritten: Collection[str] = ()
+) -> KernelSource:
+    """One kernel for templates of the same text. If there are several, each block finds which one it belongs to.
+
+    `overwritten` names the operands' fields that may point to the same memory as a result's.
+    """
     first = jobs[0]
     varying = [len(set(values)) > 1 for values in zip(*(job.parameters.sizes for job in jobs))]
     resolved = [job.parameters.resolve(job.text, varying) for job in jobs]
     body, fields = resolved[0]
     if len(jobs) == 1:
-        argument = _one_job(fields, schedule.backwards and not first.loops)  # a loop over rows reverses them itself
+        reverses_blocks = schedule.backwards and not first.loops  # a loop over rows reverses them itself
+        argument = _one_job(fields, overwritten, reverses_blocks)
     else:
-        argument = _many_jobs(jobs, [own for _, own in resolved])
+        argument = _many_jobs(jobs, [own for _, own in resolved], overwritten)
     attributes = f"NV_KERNEL({schedule.threads}, {schedule.blocks_per_sm})"
     if schedule.cluster > 1:
         attributes += f" NV_CLUSTER({schedule.cluster})"

@@ -26,7 +26,7 @@ from executors.launching.executable import (
     Step,
     Tensor,
 )
-from prims.graph import PICK, Node, Update
+from prims.graph import INPUT, PICK, Node, Update
 from prims.prim import Kind, Spec
 from prims.sizes import Symbolic, Symbols, identical
 from refs.tracing.fallback import FALLBACK
@@ -96,7 +96,11 @@ class _Assembler:
         return _plain(parameter.source)
 
     def allocate(self, node: Node) -> None:
-        self.steps.append(Allocate(self.new_buffer(node), _layout(node.spec), self.supplied.get(node)))
+        layout, reuses = _layout(node.spec), None
+        if dead := self.plan.reused.get(node):
+            is_alike = dead.prim not in (INPUT, PICK) and _layout(dead.spec) == layout  # their strides may differ
+            reuses = Tensor(self.buffer(dead), None if is_alike else layout)
+        self.steps.append(Allocate(self.new_buffer(node), layout, self.supplied.get(node), reuses))
 
     def launch(self, planned: PlannedLaunch) -> None:
         for node in planned.creates:

@@ -17,6 +17,7 @@ from executors.driver.aten import compile_aten, refuse_if_strict
 from executors.driver.inspection import Compilation, announce
 from executors.driver.jobs import Chooser
 from executors.driver.plan import make_plan
+from executors.driver.reuse import reuse_buffers
 from executors.launching.executable import Executable, KernelCode
 from executors.launching.launcher import Launcher, build_launcher
 from executors.options import Options
@@ -64,7 +65,8 @@ def plan_graph(
         with events.stage("plan"):
             symbols = graph.symbols and Symbols(graph.symbols.values)
             own = graph.with_sizes(symbols.sizes) if symbols else graph
-            return assemble(make_plan(own, options, target.device, target.properties, misaligned, chooser), symbols)
+            planned = make_plan(own, options, target.device, target.properties, misaligned, chooser)
+            return assemble(reuse_buffers(planned), symbols)
 
     return plan_cache.fetch(graph, options, target, misaligned, plan) if options.persistent else plan()
 

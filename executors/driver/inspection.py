@@ -11,6 +11,7 @@ import prims
 from executors import events
 from executors.driver.assemble import assemble
 from executors.driver.plan import Plan, PlannedLaunch, make_plan
+from executors.driver.reuse import reuse_buffers
 from executors.launching.launcher import build_launcher
 from executors.options import Options
 from executors.passes.split_reductions import PARTIAL
@@ -58,14 +59,14 @@ def announce(program: Program, made: Compilation, inputs: Sequence[torch.Tensor]
 def run_keeping_buffers(made: Compilation, inputs: Sequence[torch.Tensor]) -> list[KernelRun]:
     """Runs the kernels on copies of the inputs. A kernel that only accumulates has no results of its own."""
     graph, options, target, misaligned = made
-    plan = make_plan(graph, options, target.device, target.properties, misaligned)
+    plan = reuse_buffers(make_plan(graph, options, target.device, target.properties, misaligned))
     launches = [step for step in plan.steps if isinstance(step, PlannedLaunch)]
     touched = [{p.source for p in launch.source.parameters if p.kind == "pointer"} for launch in launches]
     written = _written(plan, launches, touched)
     called = [step for step in plan.steps if isinstance(step, Node) and isinstance(step.spec, Spec)]
     kept = list(dict.fromkeys([*called, *(buffer for own in written for buffer, _ in own)]))
 
-    executable = assemble(replace(plan, graph=replace(plan.graph, outputs=kept)))
+    executable = assemble(replace(plan, graph=replace(plan.graph, outputs=kept), reused={}))
     builds = [target.build(kernel.code) for kernel in executable.kernels]
     run = build_launcher(executable, target, [build().launch for build in builds])
     buffers = dict(zip(kept, run(_copies(inputs))))

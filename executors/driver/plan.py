@@ -1,8 +1,8 @@
 """From a graph to the launches and PyTorch calls that compute it, in order. Nothing here needs a GPU."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -35,6 +35,7 @@ class PlannedLaunch:
     creates: list[Node]  # the buffers to allocate for it
     report: Kernel
     blocks_per_sm: int = 1  # that its heading promises
+    jobs: Sequence[Job] = ()  # none for a generated product
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Plan:
     steps: list[PlannedLaunch | Node | Update]
     extern_calls: dict[Node, str]
     aliases: dict[Node, Node]
+    reused: dict[Node, Node] = field(default_factory=dict)  # results, each with the dead buffer that it is stored over
 
 
 class _Planner:
@@ -204,7 +206,7 @@ class _Planner:
             for s in job.problem.stages
             if s.role is not Role.SCATTER and s.node in job.problem.stored
         ]
-        return PlannedLaunch(source, list(dict.fromkeys(creates)), report, jobs[0].schedule.blocks_per_sm)
+        return PlannedLaunch(source, list(dict.fromkeys(creates)), report, jobs[0].schedule.blocks_per_sm, jobs)
 
 
 def make_plan(

@@ -52,9 +52,15 @@ class HostElement(NamedTuple):
 
 
 class Allocate(NamedTuple):
+    """With `reuses`, it takes the memory of a buffer that the next launch is the last to read.
+
+    If that is an input, it does so only in a run that alone holds it.
+    """
+
     buffer: int
     layout: Layout
     output: int | None  # the position at which the caller may supply this memory
+    reuses: Tensor | None = None
 
 
 class Launch(NamedTuple):

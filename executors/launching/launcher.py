@@ -25,7 +25,7 @@ from executors.launching.executable import (
 )
 from executors.program import Run
 from executors.target import Target
-from executors.torch_hooks import address_of, plain_calls, quickest_call, reinterpret
+from executors.torch_hooks import address_of, allocator, holders, plain_calls, quickest_call, reinterpret
 from prims.layout import Shape, same_strides
 from prims.library import flatten
 from prims.prim import PRIMS, Kind
@@ -53,6 +53,13 @@ def _deliver(results: list[torch.Tensor], out: Any) -> list[torch.Tensor]:
         return [made if given is None or given is made else given.copy_(made) for made, given in zip(results, out)]
 
 
+@functools.cache
+def _when_alone() -> tuple[int, ...]:
+    """What `holders` says of a tensor that is in one local variable, and whose memory no other shares."""
+    tensor = allocator("cpu")((1,), (1,), torch.uint8)
+    return holders(tensor)
+
+
 def find_operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
@@ -60,11 +67,12 @@ def find_operator(name: str) -> Any:
 class _Function:
     """Buffer 3 is the variable `t3`. Each formula is computed once, at the start."""
 
-    def __init__(self, target: Target, kernels: Sequence[Launcher]) -> None:
-        self.target, self.kernels = target, kernels
+    def __init__(self, target: Target, kernels: Sequence[Launcher], inputs: int) -> None:
+        self.target, self.kernels, self.inputs = target, kernels, inputs
         self.scope: dict[str, Any] = NAMESPACE | {
             "empty": target.empty, "current_stream": target.stream, "declare": target.declare, "address": address_of,
             "seed_fields": seed_fields, "conform": _conform, "reinterpret": reinterpret, "flatten": flatten,
+            "holders": holders,
         }  # fmt: skip
         self.formulas: dict[str, str] = {}
         self._names: dict[int, str] = {}
@@ -103,11 +111,8 @@ class _Function:
 
     def lines(self, step: Step) -> list[str]:
         match step:
-            case Allocate(buffer, (shape, strides, dtype), output):
-                text = f"t{buffer} = empty({self.show(shape)}, {self.show(strides)}, {self.constant(dtype)})"
-                return [
-                    text if output is None else f"{text} if out is None or out[{output}] is None else out[{output}]"
-                ]
+            case Allocate():
+                return [f"t{step.buffer} = {self.memory(step)}"]
             case Launch():
                 return self.launch(step)
             case Call():
@@ -119,6 +124,17 @@ class _Function:
                 return [f"{self.show(target)}.copy_({self.show(value)})"]
         assert isinstance(step, Free)
         return [f"del {', '.join(f't{buffer}' for buffer in step.buffers)}"]
+
+    def memory(self, step: Allocate) -> str:
+        shape, strides, dtype = step.layout
+        text = f"empty({self.show(shape)}, {self.show(strides)}, {self.constant(dtype)})"
+        if step.reuses:
+            dead, reused = step.reuses.buffer, self.show(step.reuses, hidden_views=True)
+            is_ours = f"holders(t{dead}) == {_when_alone()} and not address(t{dead}) & 15"
+            text = f"({reused} if {is_ours} else {text})" if dead < self.inputs else reused
+        if step.output is None:
+            return text
+        return f"{text} if out is None or out[{step.output}] is None else out[{step.output}]"
 
     def launch(self, step: Launch) -> list[str]:
         packed = f"{self.constant(_packer(step.format))}({', '.join(map(self.show, step.arguments))})"
@@ -158,7 +174,7 @@ def build_launcher(
     executable: Executable, target: Target, kernels: Sequence[Launcher], prelude: str = "", **names: Any
 ) -> Run:
     """`kernels` has a launcher for each of the executable's. `prelude` is a first statement, which uses `names`."""
-    function, steps = _Function(target, kernels), executable.steps
+    function, steps = _Function(target, kernels, executable.inputs), executable.steps
     body = [line for step in steps for line in function.lines(step)]
     body.append(f"results = [{', '.join(map(function.show, executable.outputs))}]")
     if any(isinstance(step, (Call, Copy)) for step in steps) or any(output.view for output in executable.outputs):

@@ -86,6 +86,8 @@ def estimate(executable: Executable, inputs: Sequence[Layout], properties: Prope
     for step in executable.steps:
         if isinstance(step, Free):
             held -= sum(sizes.get(buffer, 0) for buffer in step.buffers)
+        elif isinstance(step, Allocate) and step.reuses and step.reuses.buffer in sizes:
+            sizes[step.buffer] = sizes.pop(step.reuses.buffer)
         elif not is_view(step):
             for buffer in made_by(step):
                 sizes[buffer] = extent(layouts[buffer])

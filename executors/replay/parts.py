@@ -175,7 +175,7 @@ def _part(whole: Executable, steps: list[Step], outputs: Sequence[Tensor], captu
         if isinstance(value, Call):
             return value._replace(results=tuple(b if b is None else numbers[b] for b in value.results))
         if isinstance(value, Allocate):
-            return Allocate(numbers[value.buffer], value.layout, positions.get(value.buffer))
+            return value._replace(buffer=numbers[value.buffer], output=positions.get(value.buffer))
         return value._replace(buffer=numbers[value.buffer]) if isinstance(value, _NAMING_A_BUFFER) else value
 
     own: list[Step] = []

@@ -1,6 +1,7 @@
 """The backward programs of one compiled function: one for each set of cotangents that really arrives."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -52,11 +53,19 @@ class Backward:
     """`graph` takes the saved tensors and the cotangents. `gives` says whose gradient each of its outputs is.
 
     A variant stops at the results in `cuts` and gives their gradients, and gives only those of the `wanted` inputs.
+    `misaligned` and `visible` are places among the saved tensors. The user may hold the memory of the `visible` ones.
     """
 
     def __init__(
-        self, graph: Graph, saved: Sequence[Node], gives: list[int], misaligned: Collection[int], options: Options
+        self,
+        graph: Graph,
+        saved: Sequence[Node],
+        gives: list[int],
+        misaligned: Collection[int],
+        visible: Collection[int],
+        options: Options,
     ) -> None:
+        self._private = set(range(len(saved))).difference(visible)
         self._graph, self._gives, self._misaligned, self._options = graph, gives, misaligned, options
         self._from_library = {k for k, node in enumerate(saved) if node.prim is PICK}
         self.cotangents: list[Spec] = [node.spec for node in graph.inputs[len(saved) :]]
@@ -116,7 +125,8 @@ class Backward:
 
     def _compile(self, layouts: Layouts, cuts: tuple[int, ...], wanted: Wanted) -> Variant:
         variant = self._specialise([layout and layout[0] for layout in layouts], cuts, wanted)
-        graph, reads = variant.graph, variant.reads
+        reads = variant.reads
+        graph = replace(variant.graph, donated=tuple(i for i, k in enumerate(reads) if k in self._private))
         odd = [*(k in self._misaligned for k in reads), *(layout[1] for layout in layouts if layout)]
         program = compile_graph(graph, self._options, [i for i, is_odd in enumerate(odd) if is_odd])
         in_kernels = {operand for node in graph.nodes if not is_call(node) for operand in node.operands}

@@ -53,7 +53,9 @@ class AutogradFunction:
         # Neither half waits for its kernels, so they are built side by side.
         self._forward = compile_graph(forward, options, misaligned, saved_from=joint.outputs)
         gives = [*joint.with_gradient, *map(of_result, joint.totals)]
-        self._backward = Backward(halves.backward, halves.saved, gives, odd, options)
+        shown = {node.root for node in (*forward.inputs, *forward.outputs[: joint.outputs])}
+        visible = [k for k, node in enumerate(kept) if node.root in shown]
+        self._backward = Backward(halves.backward, halves.saved, gives, odd, visible, options)
         expected = self._backward.expected(expect_loss)
         assert expected.program is not None
 

@@ -28,6 +28,9 @@ template <int N, int WIDTH, bool CONSTANT = true, class S> NV_DEVICE Vector<S, N
   return result;
 }
 
+// A pointer that is not const is to memory which the kernel may write.
+template <int N, int WIDTH, class S> NV_DEVICE Vector<S, N> read(S* from) { return read<N, WIDTH, false>((const S*)from); }
+
 // Zeros, unless `wanted`. Choosing between whole words spares narrow elements being unpacked and packed again.
 template <int N, int WIDTH, bool CONSTANT = true, class S> NV_DEVICE Vector<S, N> read_if(bool wanted, const S* from) {
   if constexpr (sizeof(S) >= 4 || WIDTH * sizeof(S) < 4) return wanted ? read<N, WIDTH, CONSTANT>(from) : Vector<S, N>{};
@@ -39,6 +42,10 @@ template <int N, int WIDTH, bool CONSTANT = true, class S> NV_DEVICE Vector<S, N
     for (int i = 0; i < N; i += WIDTH) copy<WIDTH * sizeof(S)>(result.item + i, words.item + i / PER_WORD);
     return result;
   }
+}
+
+template <int N, int WIDTH, class S> NV_DEVICE Vector<S, N> read_if(bool wanted, S* from) {
+  return read_if<N, WIDTH, false>(wanted, (const S*)from);
 }
 
 template <int WIDTH, class S, int N> NV_DEVICE void read_async(Vector<S, N>& shared, const S* from) {
