@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +76,8 @@ class _Condition(_Node):
     def sym_or(self, other: "_Condition") -> "_Condition":
         return _Condition(lambda: self.decide() or other.decide())
 
+    and_, or_ = sym_and, sym_or
+
     def sym_not(self) -> "_Condition":
         return _Condition(lambda: not self.decide())
 
@@ -143,6 +145,15 @@ class _Number(_Node):
     def str(self) -> str:
         return repr(self.hint)
 
+    def sym_sum(self, terms: Sequence["_Number"]) -> "_Number":
+        return _Number(sum(term.value for term in terms))
+
+    def round(self, digits: int | None = None) -> "_Number":
+        return _Number(round(_plain(self.value), digits))
+
+    def is_integer(self) -> _Condition:
+        return _Condition(lambda: float(self.value).is_integer())
+
     add, sub = _arithmetic(operator.add), _arithmetic(operator.sub)
     mul, neg = _arithmetic(operator.mul), _arithmetic(operator.neg)
     mod, abs, pos = _arithmetic(operator.mod), _arithmetic(operator.abs), _Node.clone
@@ -156,3 +167,7 @@ class _Number(_Node):
     ceil, floor = _specialized(math.ceil), _specialized(math.floor)
     trunc = sym_int = _specialized(math.trunc)
     lshift, rshift = _specialized(operator.lshift), _specialized(operator.rshift)
+    bitwise_and, bitwise_or, bitwise_xor = map(_specialized, (operator.and_, operator.or_, operator.xor))
+    sym_sin, sym_cos, sym_tan, sym_log2 = map(_specialized, (math.sin, math.cos, math.tan, math.log2))
+    sym_asin, sym_acos, sym_atan = map(_specialized, (math.asin, math.acos, math.atan))
+    sym_sinh, sym_cosh, sym_tanh = map(_specialized, (math.sinh, math.cosh, math.tanh))
