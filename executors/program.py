@@ -51,12 +51,6 @@ class ReplayNote:
         if reason not in self.reasons:
             self.reasons.append(reason)
 
-    def __str__(self) -> str:
-        lines = [f"not replayed: {reason}" for reason in self.reasons]
-        if self.graphs:
-            lines.insert(0, f"CUDA graphs: {self.graphs} captured, of {self.launches} launches; {self.replays} replays")
-        return "\n".join(lines) or "not replayed: its shapes and inputs have not recurred yet"
-
 
 class Run(Protocol):
     def __call__(

@@ -2,26 +2,31 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+_C: Any = torch._C
+
 address_of = torch._C.TensorBase.data_ptr  # torch's own, whatever is patched onto Tensor
 profiler_span = torch._C._profiler._RecordFunctionFast  # unlike `record_function`, it calls no operator
 
 
-@contextmanager
-def plain_calls() -> Iterator[None]:
+class plain_calls:  # as a generator, it would cost each run twice as much
     """Inside, torch calls are neither recorded by autograd nor cast by autocast."""
-    enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
-    try:
-        with torch._C._DisableAutocast():
-            yield
-    finally:
-        torch._C._set_grad_enabled(enabled)
+
+    __slots__ = ("_tracked", "_autocast")
+
+    def __enter__(self) -> None:
+        self._tracked, self._autocast = torch.is_grad_enabled(), _C._DisableAutocast()
+        self._autocast.__enter__()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        _C._set_grad_enabled(self._tracked)
+        self._autocast.__exit__(None, None, None)
 
 
 @contextmanager
@@ -46,7 +51,13 @@ def raw_stream_getter(index: int) -> Callable[[], int]:
 # A tensor over another's storage, given a shape, strides and a shift. Autograd does not know it as a view.
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
-_FUNCTIONS = {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")}
+_FUNCTIONS = {
+    f"aten.{name}.default": getattr(torch, name)
+    for name in (
+        *("mm", "addmm", "bmm", "baddbmm", "convolution"),
+        *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")),
+    )
+}
 
 
 def quickest_call(op: Any) -> Callable[..., Any]:
@@ -62,4 +73,89 @@ def holders(tensor: torch.Tensor) -> tuple[int, ...]:
     """Counts what refers to the tensor and to its storage, in Python and in C++, and says whether torch owns that."""
     storage = tensor.untyped_storage()
     in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), storage.resizable()  # type: ignore[attr-defined]
+    return *in_python, tensor._use_count(), _C._storage_Use_Count(storage._cdata), storage.resizable()
+
+
+# For replay.
+
+PoolId = tuple[int, int]
+
+_SETTINGS = [
+    getattr(_C, name)
+    for name in (
+        "_get_blas_preferred_backend",
+        "_get_cublas_allow_bf16_reduced_precision_reduction",
+        "_get_cublas_allow_fp16_accumulation",
+        "_get_cublas_allow_fp16_reduced_precision_reduction",
+        "_get_cudnn_benchmark",
+        "_get_cudnn_deterministic",
+        "_get_cudnn_enabled",
+        "_get_deterministic_algorithms",
+        "_get_deterministic_algorithms_warn_only",
+        "_get_sm_carveout_experimental",
+    )
+]
+
+
+def library_settings() -> tuple:
+    """All that cuBLAS, cuDNN and attention choose their kernels by, apart from their arguments."""
+    precision = _C._get_fp32_precision_getter
+    return precision("cuda", "matmul"), precision("cuda", "conv"), *[read() for read in _SETTINGS]
+
+
+def saving_is_hooked() -> bool:
+    """Whether checkpointing or the like decides what happens to tensors saved for backward."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def user_counter(storages: list[torch.UntypedStorage]) -> Callable[[], int]:
+    """A function that counts the tensors over these storages, which must outlive it."""
+    handles, count = [storage._cdata for storage in storages], _C._storage_Use_Count
+    return lambda: sum(map(count, handles)) - len(handles)
+
+
+def open_pool(index: int) -> PoolId:
+    """A pool of torch's allocator. Until `close_pool`, what is freed in it stays mapped and goes to no one else."""
+    pool = torch.cuda.graph_pool_handle()
+    _C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+    _C._cuda_endAllocateToPool(index, pool)
+    return pool
+
+
+def close_pool(index: int, pool: PoolId) -> None:
+    _C._cuda_releasePool(index, pool)
+
+
+@contextmanager
+def allocating_in(index: int, pool: PoolId) -> Iterator[None]:
+    """For this thread only."""
+    _C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(index, pool)
+        _C._cuda_releasePool(index, pool)
+
+
+@contextmanager
+def device_waits_behind(lock: AbstractContextManager) -> Iterator[None]:
+    """Inside, `torch.cuda.synchronize` and `empty_cache` take the lock first.
+
+    CUDA makes waiting for the whole device an error, in any thread, while one of its streams is capturing.
+    """
+
+    def behind_lock(function: Callable[[], None]) -> Callable[[], None]:
+        def wait() -> None:
+            with lock:
+                function()
+
+        return wait
+
+    originals = {name: getattr(_C, name) for name in ("_cuda_synchronize", "_cuda_emptyCache")}
+    try:
+        for name, function in originals.items():
+            setattr(_C, name, behind_lock(function))
+        yield
+    finally:
+        for name, function in originals.items():
+            setattr(_C, name, function)

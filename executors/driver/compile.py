@@ -33,11 +33,16 @@ def target_for(graph: Graph, executor: str) -> Target | None:
 
 
 def compile_graph(
-    graph: Graph, options: Options, misaligned: Collection[int] = (), saved_from: int | None = None
+    graph: Graph,
+    options: Options,
+    misaligned: Collection[int] = (),
+    saved_from: int | None = None,
+    note: ReplayNote | None = None,
 ) -> Program:
     """`misaligned` lists the inputs that do not start at a multiple of 16 bytes.
 
     The outputs from position `saved_from` on are only saved for backward: the user never gets them.
+    Programs that are reported as one share a `note`.
 
     The program holds for all sizes that meet the guards which the graph's symbols have when this returns.
     """
@@ -49,7 +54,7 @@ def compile_graph(
     if target is None:
         return _leave_to_pytorch(graph, options)
 
-    note = ReplayNote()
+    note = note or ReplayNote()
 
     def compile_variant(graph: Graph) -> Program:
         tunes = options.autotune is not None and target.device.type == "cuda" and graph.symbols is None

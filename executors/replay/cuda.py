@@ -14,11 +14,9 @@ from typing import Any
 
 import torch
 
-from executors.replay import torch_hooks
+from executors import torch_hooks
 from executors.replay.device import CaptureError
-from executors.runtime.gpu import DriverError
-from executors.runtime.gpu import _call as call_driver
-from executors.runtime.gpu import _driver as driver
+from executors.runtime.gpu import DriverError, call_driver, driver
 from executors.target import Target
 
 _MOST_STREAMS = 8  # that graphs are made for; each keeps cuBLAS's workspaces for good

@@ -25,7 +25,7 @@ from executors.launching.executable import (
     Tensor,
 )
 from executors.launching.launcher import find_operator
-from executors.replay.torch_hooks import argument_names
+from executors.torch_hooks import argument_names
 from prims.prim import PRIMS, Kind
 from prims.sizes.symbols import evaluator
 

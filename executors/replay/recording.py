@@ -19,9 +19,8 @@ from executors.launching.launcher import Launcher, build_launcher, seed_fields
 from executors.replay.copies import Copies
 from executors.replay.device import CaptureError, DeviceGraph, GraphDevice
 from executors.replay.memory import Pool
-from executors.replay.torch_hooks import user_counter
 from executors.target import Target
-from executors.torch_hooks import address_of, plain_calls, reinterpret
+from executors.torch_hooks import address_of, plain_calls, reinterpret, user_counter
 from prims.layout import span
 
 LENT: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # they keep their addresses from call to call

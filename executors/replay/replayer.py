@@ -17,8 +17,7 @@ from executors.replay.memory import IDLE_WHEN_SHORT, Memory
 from executors.replay.parts import is_work, mentions, written_by
 from executors.replay.placement import Placement
 from executors.replay.recording import Recording, extent_of, forms_of, picker
-from executors.replay.torch_hooks import library_settings, saving_is_hooked
-from executors.torch_hooks import address_of
+from executors.torch_hooks import address_of, library_settings, saving_is_hooked
 
 MOST_GRAPHS = 64  # of one part: for other parameters, streams or settings, and for forwards that await their backward
 _RECURRENCES = 2  # of calls that one graph would serve, before it is captured

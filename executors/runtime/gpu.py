@@ -31,16 +31,16 @@ class _Gpu:
     checks_bounds = False
 
     def __init__(self, index: int) -> None:
-        self._driver = _driver()
+        driver()  # first, as it has advice where there is none
         torch.cuda.init()
         self.device = torch.device("cuda", index)
         self.stream = torch_hooks.raw_stream_getter(index)
         self.empty = _allocator(index)
-        handle = _call("cuDeviceGet", index)
+        handle = call_driver("cuDeviceGet", index)
         capability = _query(handle, "COMPUTE_CAPABILITY_MAJOR"), _query(handle, "COMPUTE_CAPABILITY_MINOR")
         self._route = toolchain.choose_route(capability, _driver_version(), nvrtc.version(), nvrtc.architectures())
         self.properties = _properties(handle, self._route.capability)
-        self._context = _call("cuDevicePrimaryCtxRetain", handle)
+        self._context = call_driver("cuDevicePrimaryCtxRetain", handle)
         # Modules are never unloaded: a captured CUDA graph may replay a kernel long after its last use here.
         self._loaded: dict[tuple[str, str, int, int, int, bool], Built] = {}
 
@@ -72,23 +72,23 @@ class _Gpu:
 
     def _load(self, code: Code, image: bytes) -> Built:
         def attribute(name: str) -> Any:
-            return getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            return getattr(driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
-        function = _call("cuModuleGetFunction", _call("cuModuleLoadData", image), code.name.encode())
+        function = call_driver("cuModuleGetFunction", call_driver("cuModuleLoadData", image), code.name.encode())
         if code.shared_bytes > 48 * 1024:
-            _call("cuFuncSetAttribute", function, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), code.shared_bytes)
+            call_driver("cuFuncSetAttribute", function, attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES"), code.shared_bytes)
         if code.cluster > _PORTABLE_CLUSTER:
-            _call("cuFuncSetAttribute", function, attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
+            call_driver("cuFuncSetAttribute", function, attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
         return Built(
             self._launcher(function, code),
-            registers=_call("cuFuncGetAttribute", attribute("NUM_REGS"), function),
-            local_bytes=_call("cuFuncGetAttribute", attribute("LOCAL_SIZE_BYTES"), function),
+            registers=call_driver("cuFuncGetAttribute", attribute("NUM_REGS"), function),
+            local_bytes=call_driver("cuFuncGetAttribute", attribute("LOCAL_SIZE_BYTES"), function),
         )
 
     def _launcher(self, function: Any, code: Code) -> Callable[[int, bytes, int], None]:
         name, threads, shared = code.name, code.threads, code.shared_bytes
-        launch_kernel = _launch_overlapping if code.overlaps else self._driver.cuLaunchKernel
-        codes = self._driver.CUresult
+        launch_kernel = _launch_overlapping if code.overlaps else driver().cuLaunchKernel
+        codes = driver().CUresult
         wrong_context = (codes.CUDA_ERROR_INVALID_CONTEXT, codes.CUDA_ERROR_INVALID_HANDLE)
 
         def launch(blocks: int, parameters: bytes, stream: int) -> None:
@@ -114,23 +114,23 @@ class _Gpu:
     @contextmanager
     def _in_context(self) -> Iterator[None]:
         """A thread without a context keeps this one, unless that would change its current device."""
-        if torch.cuda.current_device() == self.device.index and int(_call("cuCtxGetCurrent")) == 0:
-            _call("cuCtxSetCurrent", self._context)
-        _call("cuCtxPushCurrent", self._context)
+        if torch.cuda.current_device() == self.device.index and int(call_driver("cuCtxGetCurrent")) == 0:
+            call_driver("cuCtxSetCurrent", self._context)
+        call_driver("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
-            _call("cuCtxPopCurrent")
+            call_driver("cuCtxPopCurrent")
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
         """Loading may allocate, which would otherwise spoil a CUDA graph that any thread is capturing."""
-        relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        previous = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+        relaxed = driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = call_driver("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
             yield
         finally:
-            _call("cuThreadExchangeStreamCaptureMode", previous)
+            call_driver("cuThreadExchangeStreamCaptureMode", previous)
 
 
 def _allocator(index: int) -> torch_hooks.Allocator:
@@ -148,8 +148,8 @@ def _allocator(index: int) -> torch_hooks.Allocator:
 
 
 def _query(device: Any, name: str) -> int:
-    attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return _call("cuDeviceGetAttribute", attribute, device)
+    attribute = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return call_driver("cuDeviceGetAttribute", attribute, device)
 
 
 def _properties(device: Any, capability: tuple[int, int]) -> Properties:
@@ -171,20 +171,19 @@ def _properties(device: Any, capability: tuple[int, int]) -> Properties:
 
 def _driver_version() -> tuple[int, int]:
     """The latest CUDA release that the driver knows."""
-    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    major, rest = divmod(call_driver("cuDriverGetVersion"), 1000)
     return major, rest // 10
 
 
 def _launch_overlapping(function: Any, *arguments: Any) -> tuple:
     """`cuLaunchKernel` with programmatic dependent launch, which CUDA graphs capture as well."""
-    return _driver().cuLaunchKernelEx(_overlapping_config(*arguments[:-2]), function, *arguments[-2:])
+    return driver().cuLaunchKernelEx(_overlapping_config(*arguments[:-2]), function, *arguments[-2:])
 
 
 @lru_cache(maxsize=1024)
 def _overlapping_config(*arguments: Any) -> Any:
-    driver = _driver()
-    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute, config = driver().CUlaunchAttribute(), driver().CUlaunchConfig()
+    attribute.id = driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = arguments[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes, config.hStream = arguments[3:]
@@ -195,13 +194,13 @@ def _overlapping_config(*arguments: Any) -> Any:
 @lru_cache(maxsize=256)
 def _stream(handle: int) -> Any:
     """Given an integer, the bindings would make this object at every launch."""
-    return _driver().CUstream(handle)
+    return driver().CUstream(handle)
 
 
 @cache
-def _driver() -> ModuleType:
+def driver() -> ModuleType:
     try:
-        from cuda.bindings import driver
+        from cuda.bindings import driver as bindings
     except ImportError as error:
         raise DriverError(f"nvprims needs the CUDA bindings: {toolchain.install_command()}") from error
     advice = (
@@ -209,21 +208,21 @@ def _driver() -> ModuleType:
         "executor='emulator' or 'aten' on CPU tensors"
     )
     try:
-        (status,) = driver.cuInit(0)
+        (status,) = bindings.cuInit(0)
     except (OSError, RuntimeError) as error:
         raise DriverError(advice) from error
     if status:
         raise DriverError(f"{advice}. cuInit gave {status.name}")
-    return driver
+    return bindings
 
 
-def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(_driver(), name)(*args)
+def call_driver(name: str, *args: Any) -> Any:
+    status, *results = getattr(driver(), name)(*args)
     if status:
         raise _error(name, status)
     return results[0] if results else None
 
 
 def _error(action: str, status: Any) -> DriverError:
-    _, text = _driver().cuGetErrorString(status)
+    _, text = driver().cuGetErrorString(status)
     return DriverError(f"{action} failed with {status.name}: {(text or b'unknown error').decode()}")

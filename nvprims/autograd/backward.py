@@ -11,7 +11,7 @@ from executors.driver.compile import compile_graph
 from executors.options import Options
 from executors.partition.cotangents import specialise
 from executors.partition.split import is_call
-from executors.program import Program
+from executors.program import Program, ReplayNote
 from nvprims.autograd.saved import in_layout
 from nvprims.autograd.symbolic import Sizes, with_values
 from prims.graph import PICK, Graph, Node
@@ -71,6 +71,7 @@ class Backward:
         self.cotangents: list[Spec] = [node.spec for node in graph.inputs[len(saved) :]]
         self._sized = graph.symbols and with_values(self.cotangents, graph.symbols)
         self._variants: dict[tuple, Variant] = {}
+        self._note = ReplayNote()
 
     def expected(self, expect_loss: bool) -> Variant:
         """The one for all cotangents in their usual layouts. With `expect_loss`, for the 0-dim ones, if any."""
@@ -128,7 +129,7 @@ class Backward:
         reads = variant.reads
         graph = replace(variant.graph, donated=tuple(i for i, k in enumerate(reads) if k in self._private))
         odd = [*(k in self._misaligned for k in reads), *(layout[1] for layout in layouts if layout)]
-        program = compile_graph(graph, self._options, [i for i, is_odd in enumerate(odd) if is_odd])
+        program = compile_graph(graph, self._options, [i for i, is_odd in enumerate(odd) if is_odd], note=self._note)
         in_kernels = {operand for node in graph.nodes if not is_call(node) for operand in node.operands}
         unchecked = [i for i, k in enumerate(reads) if k in self._from_library and graph.inputs[i] in in_kernels]
         specs = with_values([graph.inputs[i].spec for i in unchecked], self._graph.symbols)

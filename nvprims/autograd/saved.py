@@ -111,7 +111,8 @@ def in_layout(tensor: torch.Tensor, spec: Spec, misaligned: bool = False) -> tor
     """The tensor if a program that was built for this spec can read it, else a copy that it can."""
     shape, dtype, device, strides, _ = spec
     is_alike = is_plain(tensor) and (tensor.dtype, tensor.device) == (dtype, device)
-    if is_alike and same_strides(shape, tensor.stride(), strides) and (misaligned or not tensor.data_ptr() & 15):
+    lies_alike = is_alike and ((found := tensor.stride()) == strides or same_strides(shape, found, strides))
+    if lies_alike and (misaligned or not tensor.data_ptr() & 15):
         return tensor
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     if all(strides):

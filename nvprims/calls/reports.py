@@ -26,5 +26,6 @@ def _joined(halves: list[Pass]) -> Pass:
         whole.graphs += half.graphs
         whole.kernels += half.kernels
         whole.fallbacks += half.fallbacks
+        whole.cuda_graphs += half.cuda_graphs
         whole.edges += [(first + writer, first + reader) for writer, reader in half.edges]
     return whole

@@ -3,7 +3,7 @@
 import html
 from dataclasses import dataclass, field
 
-from executors.program import Fallback, Kernel, Program
+from executors.program import Fallback, Kernel, Program, ReplayNote
 from nvprims.reporting import summary
 from nvprims.reporting.drawing import as_dot, as_svg
 from prims.graph import Graph
@@ -17,6 +17,7 @@ class Pass:
     kernels: list[Kernel] = field(default_factory=list)  # in launch order
     fallbacks: list[Fallback] = field(default_factory=list)
     edges: list[tuple[int, int]] = field(default_factory=list)  # (writer, reader), as positions in `kernels`
+    cuda_graphs: list[ReplayNote] = field(default_factory=list, init=False)  # of its programs that are on a GPU
 
     _programs: list[Program] = field(default_factory=list, repr=False)
 
@@ -29,6 +30,8 @@ class Pass:
         self.edges += [(first + j, first + i) for i, kernel in enumerate(program.kernels) for j in kernel.after]
         self.kernels += program.kernels
         self.fallbacks += program.fallbacks
+        if program.replay:
+            self.cuda_graphs.append(program.replay)
 
 
 @dataclass(repr=False)
@@ -88,6 +91,7 @@ class Report:
             if name == "backward" and self.saved:
                 lines.append(f"saved for backward: {summary.size(self.saved_bytes)} in {summary.tally(self.saved)}")
             lines += summary.half_lines(name, half.kernels, half.fallbacks)
+            lines += summary.replay_lines(half.cuda_graphs)
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from executors.program import Fallback, Kernel
+from executors.program import Fallback, Kernel, ReplayNote
 
 _MOST_LOCATIONS = 4
 _MOST_CUTS = 4
@@ -33,6 +33,19 @@ def half_lines(name: str, kernels: Sequence[Kernel], fallbacks: Sequence[Fallbac
         lines += _kernel_lines(numbers[0], [kernels[number] for number in numbers])
     if library := [fallback.operation for fallback in fallbacks if fallback.library]:
         lines.append(f"  PyTorch runs {tally(library)}: library calls")
+    return lines
+
+
+def replay_lines(notes: Iterable[ReplayNote]) -> list[str]:
+    """What has gone through CUDA graphs, and why the rest has not."""
+    distinct = list(dict.fromkeys(notes))
+    reasons = [reason for note in distinct for reason in note.reasons]
+    if any(not (note.graphs or note.reasons) for note in distinct):
+        reasons.append("its shapes and inputs have not recurred yet")
+    lines = [f"  not replayed: {reason}" for reason in dict.fromkeys(reasons)]
+    if graphs := sum(note.graphs for note in distinct):
+        launches, replays = sum(note.launches for note in distinct), sum(note.replays for note in distinct)
+        lines.insert(0, f"  CUDA graphs: {graphs} captured, of {launches} launches in all; {count(replays, 'replay')}")
     return lines
 
 

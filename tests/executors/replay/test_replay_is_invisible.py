@@ -212,6 +212,29 @@ def test_a_retained_graph_outlasts_later_steps(compiled, watch, net, new):
         assert_close(gradients(net, loss, retain_graph=True), gradients(net, net(x).sum()))
 
 
+def test_second_derivatives_are_those_without_replay(compiled, watch, net, new):
+    def penalty(model, x):
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return gradients(net, slope.square().sum())
+
+    fast = compiled(net)
+    for _ in range(CALLS + 2):
+        x = new(requires_grad=True)
+        assert_close(penalty(fast, x), penalty(net, x))
+    assert watch.replays > CALLS
+
+
+def test_a_python_float_may_change(compiled, watch, new):
+    def fn(x, w, scale):
+        return layers(x, w) * scale
+
+    fast, w = compiled(fn), new()
+    for scale in [0.5, 0.5, 0.5, 0.25, 0.25, 0.25, 1.5, 0.5]:
+        x = new()
+        assert_close(fast(x, w, scale), fn(x, w, scale))
+    assert watch.replays
+
+
 @torch.library.custom_op("replay_tests::by_largest", mutates_args=())
 def by_largest(x: torch.Tensor) -> torch.Tensor:
     return x / x.abs().max().item()

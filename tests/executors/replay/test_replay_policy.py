@@ -9,9 +9,10 @@ from torch.testing import assert_close
 
 import nvprims
 from executors.launching.executable import Allocate, Call, Executable, Free, Launch, Layout, Pointer, Tensor
-from executors.replay import costs, replayer
+from executors.replay import costs, replayer, wrapper
 from executors.replay import memory as bounds
 from executors.target import Properties
+from nvprims.backend import nvprims_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -48,7 +49,44 @@ def test_the_option_decides(compiled, watch, new, fn, cuda_graphs, reason):
     x, w = new(), new()
     assert_close(repeat(compiled(fn, cuda_graphs=cuda_graphs), x, w), fn(x, w))
     (note,) = watch.notes
-    assert note.replays == (0 if reason else 3) and (reason or "1 captured") in str(note)
+    assert note.replays == (0 if reason else 3) and reason in watch.reasons
+
+
+@pytest.mark.parametrize(("mode", "replays"), [("reduce-overhead", 3), ("default", 0)])
+def test_reduce_overhead_asks_for_graphs(watch, new, executor, mode, replays):
+    def backend(graph, inputs, **settings):  # `torch.compile` takes no options beside a mode
+        return nvprims_backend(graph, inputs, options={"executor": executor}, **settings)
+
+    torch.compiler.reset()
+    x, w = new(), new()
+    assert_close(repeat(torch.compile(shallow, backend=backend, mode=mode), x, w), shallow(x, w))
+    assert watch.replays == replays
+
+
+def test_an_unknown_mode_is_an_error_that_lists_the_known_ones(new):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="no mode 'quick'; it has default, reduce-overhead, max-autotune, max-a"):
+        torch.compile(shallow, backend=nvprims_backend, mode="quick")(new(), new())
+
+
+def test_the_report_says_what_was_replayed_and_why_not(compiled, new):
+    fast, x, w = compiled(lambda x, w: torch.linalg.inv(shallow(x, w)).cos()), new(), new().requires_grad_()
+    with nvprims.record() as report:
+        fast(x, w)
+    assert "linalg_inv_ex.default, which may need the host" in str(report) and "captured" not in str(report)
+    with nvprims.record() as report:
+        for _ in range(6):
+            fast(x, w).sum().backward()
+    assert all("CUDA graphs: " in half for half in str(report).split("\nbackward: "))
+
+
+def test_a_functions_report_tells_of_its_replays(jit, new):
+    fast, x, w = jit(shallow), new(), new().requires_grad_()
+    fast(x, w)
+    assert str(fast.report).count("not replayed: its shapes and inputs have not recurred yet") == 2
+    for _ in range(5):
+        fast(x, w).sum().backward()  # not the layout of cotangent that backward was first built for
+    assert str(fast.report).count("CUDA graphs: 1 captured") == 2 and "not replayed" not in str(fast.report)
 
 
 @pytest.mark.parametrize(("rows", "width", "pays"), [(1, 2048, True), (200, 768, True), (16384, 2048, False)])
@@ -70,6 +108,16 @@ def test_only_shapes_that_recur_are_captured(compiled, watch, new):
         assert_close(fast(x, w), shallow(x, w))
         assert watch.graphs == 0 or rows < 10
     assert watch.graphs == 2
+
+
+def test_shapes_that_recur_train_by_default_in_bounded_memory(compiled, watch, memory, new, monkeypatch):
+    monkeypatch.setattr(wrapper, "MOST_SHAPES", 2)
+    monkeypatch.setattr(wrapper, "_RECURRENCES_BY_DEFAULT", 3)
+    fast, w = compiled(deep, cuda_graphs=None, dynamic=True), new().requires_grad_()
+    for rows in [20, 21, 22] * 7:
+        x = new(rows, 8)
+        assert_close(*(torch.autograd.grad(fn(x, w).sum(), w) for fn in (fast, deep)), rtol=1e-4, atol=1e-4)
+    assert watch.graphs == 4 and "beyond the first 2" in watch.reasons
 
 
 def test_layers_that_share_a_program_get_a_graph_each_and_share_a_pool(jit, watch, memory, new, monkeypatch):

@@ -154,7 +154,7 @@ def test_missing_bindings_say_what_to_install(monkeypatch):
     with pytest.raises(RuntimeError, match="pip install .*nvidia-cuda-nvrtc"):
         nvrtc._library.__wrapped__()
     with pytest.raises(RuntimeError, match="pip install .*cuda-bindings"):
-        gpu._driver.__wrapped__()
+        gpu.driver.__wrapped__()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a driver")

@@ -93,7 +93,7 @@ def machine(monkeypatch):
         init=lambda: None, device_count=lambda: 2, current_device=lambda: machine.current, device=machine.device
     )
     monkeypatch.setattr(gpu, "torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
-    monkeypatch.setattr(gpu, "_driver", lambda: machine)
+    monkeypatch.setattr(gpu, "driver", lambda: machine)
     monkeypatch.setattr(torch_hooks, "raw_stream_getter", lambda index: int)
     monkeypatch.setattr(torch_hooks, "allocator", lambda kind: lambda *layout: f"on cuda:{machine.current}")
     return machine
