@@ -136,6 +136,8 @@ class _Planner:
         """Independent jobs with the same code become one launch, placed where the first of them is due."""
         order = in_order(self.fuser.live())
         order = [g for g in order if g.call or any(s.role is Role.UPDATE or s.node in self.stored for s in g.stages)]
+        awaited = {earlier for group in order for earlier in group.after}
+        order.sort(key=lambda group: group not in awaited and self.only_updates_inputs(group))
         alike: dict[tuple, list[Group]] = defaultdict(list)
         picks: dict[Node, list[Group]] = defaultdict(list)
         for group in order:
@@ -167,6 +169,12 @@ class _Planner:
                 done.update(batch)
                 count += 1
         return steps
+
+    def only_updates_inputs(self, group: Group) -> bool:
+        """Such work holds no memory by waiting. Done last, the counters of all layers share one launch."""
+        own = {stage.node for stage in group.stages if stage.role is not Role.UPDATE}
+        reads = {read.buffer for stage in group.stages for read in stage.reads} - own
+        return not group.call and own.isdisjoint(self.stored) and all(buffer.prim is INPUT for buffer in reads)
 
     def launch_generated(self, group: Group, picks: list, numbers: dict[Group, int]) -> PlannedLaunch:
         """A product or attention, whose kernel is already written."""

@@ -11,7 +11,7 @@ from math import prod
 import prims
 from executors.lowering.index import Axis, Index, Quotient, coordinates
 from executors.lowering.terms import Op, Term, loaded_terms, reachable
-from executors.products.fetches import Fetches, Unpacker
+from executors.products.fetches import Unpacker
 from executors.products.templates import Declined, Draft, variable
 from prims.graph import Node, Update, ancestors
 from prims.layout import contiguous_strides
@@ -28,6 +28,10 @@ def read_in_place(draft: Draft) -> list[tuple[Node, Node]]:
     found = [(update.target, scatter_of(update)) for update in draft.graph.updates]
     draft.lowering.stored_in.update({scatter: cache for cache, scatter in found})
     return found
+
+
+def reads_written(draft: Draft, terms: Sequence[Term]) -> bool:
+    return any(term.op == Op.LOAD and term.detail in draft.writer.written for term in reachable(terms))
 
 
 def _takes_every_value(index: Index, size: int) -> bool:
@@ -56,9 +60,9 @@ class Append:
         self.value = draft.lowering.value(source, point)
         self.address = draft.lowering.scatter_address(scatter, point)
         needs = [self.value, *loaded_terms(self.address)]
-        if any(term.op == Op.LOAD and term.detail in draft.writer.written for term in reachable(needs)):
+        if reads_written(draft, needs):
             raise Declined("what it appends comes from a cache that it changes")
-        self.fetches = Fetches(draft.writer, needs, -(-self.count // threads))
+        self.fetches = draft.fetches(needs, -(-self.count // threads))
 
     def _fixed_dims(self, scatter: Node, reads: Sequence[Term], block_axes: frozenset[Axis]) -> dict[int, Index]:
         """The dims of the new elements that go straight to a dim of the cache in which a block reads one position."""
@@ -86,10 +90,10 @@ class Append:
             with self.draft.only_if(f"item < {self.count}"):
                 yield
 
-    def issue(self, scope: Unpacker) -> None:
-        self.fetches.declare()
-        with self._own_items():
-            self.fetches.issue(scope.inner(), "turn")
+    def issue(self, scope: Unpacker, early: bool) -> None:
+        if self.fetches.due(early):
+            with self._own_items():
+                self.fetches.issue(scope, "turn", early)
 
     def store(self, scope: Unpacker) -> None:
         with self._own_items():

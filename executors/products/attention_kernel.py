@@ -4,13 +4,15 @@ The queries of all the heads that share their keys are the *rows* of one tensor-
 once. The keys are cut into *chunks*, which are dealt in turn to the warps of a cluster; a warp skips those that the
 mask hides. Each warp keeps a running softmax, and the warps' results are merged by their peaks, in a fixed order.
 
-Lane 4g + t holds row g (and g + 8) of the queries, the scores and the result. Of a chunk it reads the keys that become
-its column g of the scores, and the values and the mask at the neighbouring keys whose scores it gets.
+Lane 4g + t holds row g (and g + 8) of the queries and the scores. Of a chunk it reads the keys that become its column g
+of the scores, and the values and the mask at the neighbouring keys whose scores it gets. The result is computed
+transposed, so that up to 8 rows take half the registers: the lane has an eighth of its rows 2t and 2t + 1.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from math import gcd
 
 import torch
@@ -19,11 +21,11 @@ import prims
 from executors.cuda.expressions import STORAGE
 from executors.lowering.index import ZERO, Index, linear
 from executors.lowering.terms import Term
-from executors.products.appends import Append, read_in_place
+from executors.products.appends import Append, read_in_place, reads_written
 from executors.products.attention_calls import MAX_QUERIES, as_attention
-from executors.products.fetches import Fetches, Unpacker, pairs
-from executors.products.templates import EXPERIMENT, WARP, Declined, Draft, Grid, variable
-from prims.graph import Node
+from executors.products.fetches import Unpacker, pairs
+from executors.products.templates import WARP, Declined, Draft, Grid, fits_alone, variable
+from prims.graph import INPUT, Node
 
 _TILE = 8  # rows in half a tile, and its columns
 _MAX_CHUNKS = 32 * WARP  # of a warp: each lane has a word of bits for which are visible
@@ -33,11 +35,13 @@ _MAX_CHUNKS = 32 * WARP  # of a warp: each lane has a word of bits for which are
 class Tuning:
     """Measured on an H100, with caches of 128 to 32,768 positions."""
 
-    warps: int = 8
-    prefetch: int = 0
-    cluster: int = 8
+    warps: int = 8  # in a block, where a multiprocessor must have room for two
+    lone_warps: int = 16  # where each block gets a multiprocessor of its own
     least_warps: int = 4
-    blocks_per_sm: int = 2  # that clusters are widened to reach
+    widest_lean_head: int = 128  # with a wider one, a thread needs all the registers that it can have
+    prefetch_bytes: int = 2**23  # that may be asked for before the mask is known
+    ahead: int = 0
+    crowd: bool = True
     long_chunk_width: int = 64  # up to this width of a head, the registers hold a chunk of 32 keys rather than 16
     lone_block_bytes: int = 2**19  # that a block may read while most multiprocessors idle, before the library wins
 
@@ -69,6 +73,8 @@ class _Attention:
         self.halves = range(-(-self.rows // _TILE))
         self._divide_keys()
         self._lower()
+        if reads_written(draft, [*chain(*self.query_terms), *self.bias_terms]):
+            raise Declined("its queries or its mask come from a cache that it changes")
         reads, block_axes = [*self.key_terms, *self.value_terms], self.batch.axes | self.group.axes
         self.appends = [Append(draft, *found, reads, block_axes, WARP * self.warps) for found in scatters]
 
@@ -93,19 +99,31 @@ class _Attention:
         properties = self.draft.properties
         self.chunk = 32 if max(self.key_width, self.value_width) <= TUNING.long_chunk_width else 16
         self.chunks = -(-self.length // self.chunk)
-        clusters, wanted = self.batches * self.groups, properties.multiprocessors * TUNING.blocks_per_sm
-        self.cluster, self.warps = 1, TUNING.warps
-        while self.cluster < min(properties.max_cluster, TUNING.cluster) and 2 * self.cluster * clusters <= wanted:
+        clusters, self.cluster = self.batches * self.groups, 1
+        while self.cluster < properties.max_cluster and 2 * self.cluster * clusters <= properties.multiprocessors:
             if 2 * self.cluster * TUNING.least_warps > self.chunks:
                 break
+            if not (TUNING.crowd or fits_alone(2 * self.cluster * clusters, 2 * self.cluster, properties)):
+                break
             self.cluster *= 2
+        self.blocks = clusters * self.cluster
+        is_lone = fits_alone(self.blocks, self.cluster, properties)
+        is_lean = max(self.key_width, self.value_width) * len(self.halves) <= TUNING.widest_lean_head
+        self.warps = TUNING.lone_warps if is_lone and is_lean else TUNING.warps
+        self.blocks_per_sm = 2 if is_lean and not is_lone else 1
         while self.warps > TUNING.least_warps and self.cluster * self.warps >= 2 * self.chunks:
             self.warps //= 2
         self.turns = -(-self.chunks // (self.cluster * self.warps))
-        block_bytes = self.length * (self.key_width + self.value_width) * self.dtype.itemsize // self.cluster
-        is_lone = 3 * clusters * self.cluster < properties.multiprocessors
-        if self.turns > _MAX_CHUNKS or (is_lone and block_bytes > TUNING.lone_block_bytes):
+        self.key_bytes = (self.key_width + self.value_width) * self.dtype.itemsize
+        if self.turns > _MAX_CHUNKS or self._loses_to_the_library():
             raise Declined("too few blocks would share a long cache")
+
+    def _loses_to_the_library(self) -> bool:
+        """That spreads a long cache over all multiprocessors, but only without a mask, and from plain tensors."""
+        attention = self.attention
+        is_plain = attention.bias is None and all(a.root.prim is INPUT for a in (attention.key, attention.value))
+        most_idle = 3 * self.blocks < self.draft.properties.multiprocessors
+        return is_plain and most_idle and self.length * self.key_bytes // self.cluster > TUNING.lone_block_bytes
 
     def _row(self, row: Index) -> tuple[Index, Index, Index]:
         """The batch, the head and the query of a row."""
@@ -128,10 +146,10 @@ class _Attention:
         self.value_terms = [self._cached(attention.value, head, key, d) for d in columns for key in two_keys]
         self.bias_terms = [self._bias(row, key) for row in rows for key in two_keys] if attention.bias else []
         self.tiles = self.chunk // _TILE
-        self.query_fetches = Fetches(draft.writer, (term for run in self.query_terms for term in run))
-        self.key_fetches = Fetches(draft.writer, self.key_terms, self.tiles, once=True)
-        self.value_fetches = Fetches(draft.writer, self.value_terms, self.tiles, once=True)
-        self.bias_fetches = Fetches(draft.writer, self.bias_terms, self.tiles)
+        self.query_fetches = draft.fetches(chain(*self.query_terms))
+        self.key_fetches = draft.fetches(self.key_terms, self.tiles, once=True)
+        self.value_fetches = draft.fetches(self.value_terms, self.tiles, once=True)
+        self.bias_fetches = draft.fetches(self.bias_terms, self.tiles)
         for fetches, terms in ((self.key_fetches, self.key_terms), (self.value_fetches, self.value_terms)):
             if 2 * len(fetches.all) > len(terms) + 4:
                 raise Declined("the cache does not lie along the width of a head")
@@ -161,13 +179,17 @@ class _Attention:
         draft.define(part=f"block % {self.cluster}", group=f"block / {self.cluster} % {self.groups}")
         draft.define(batch=f"block / {self.cluster * self.groups}")
         draft.define(**{f"row{half}": f"min(g + {_TILE * half}, {self.rows - 1})" for half in self.halves})
-        if TUNING.prefetch:
-            self._prefetch(scope)
-        draft.wait_for_previous_kernel()
-        for append in self.appends:
-            append.issue(scope)
-        self.query_fetches.declare()
-        self.query_fetches.issue(scope)
+        for fetches in (self.query_fetches, *(append.fetches for append in self.appends)):
+            fetches.declare()
+        first_keys = min(self.length, self.cluster * self.warps * self.chunk)
+        if self.batches * self.groups * first_keys * self.key_bytes <= TUNING.prefetch_bytes:
+            self._prefetch(scope, "0")
+        for early in (True, False):
+            if not early:
+                draft.line("nv::wait_for_previous_kernel();")
+            for append in self.appends:
+                append.issue(scope, early)
+            self.query_fetches.issue(scope, early=early)
         self._find_visible(scope)
         for append in self.appends:
             append.store(scope)
@@ -176,30 +198,30 @@ class _Attention:
         if self.appends:
             draft.line("nv::sync_block();")
         draft.line("float peak[2] = {nv::minus_infinity(), nv::minus_infinity()}, total[2] = {};")
-        draft.line(f"float sums[{self.value_width // _TILE}][4] = {{}};")
+        draft.line(f"float sums[{len(self.halves)}][{self.value_width // (2 * _TILE)}][4] = {{}};")
         with draft.loop("turn", self.turns, unroll=1):
             self._define_chunk("turn")
             hidden = "!nv::any_lane(lane == turn % 32 && visible >> turn / 32 & 1)"
             draft.line(f"if ({hidden if self.attention.bias else f'chunk >= {self.chunks}'}) continue;")
+            if TUNING.ahead and self.turns > 1:
+                self._prefetch(scope, "(turn + 1)")
             self._attend_to_chunk(scope.inner(), queries)
-        if EXPERIMENT.get("trigger") == 2:
-            draft.line("nv::let_next_kernel_start();")
+        draft.line("nv::let_next_kernel_start();")  # any sooner, and the next weights would hold up the keys
         self._merge(scope)
         team = f"{self.warps} warps" + (f" in clusters of {self.cluster}" if self.cluster > 1 else "")
         description = f"{team}; {self.members} heads share their keys, in chunks of {self.chunk}"
-        blocks_per_sm = TUNING.blocks_per_sm if self.value_width <= 128 else 1
-        return Grid(self.batches * self.groups * self.cluster, self.warps, self.cluster, blocks_per_sm, description)
+        return Grid(self.blocks, self.warps, self.cluster, self.blocks_per_sm, description)
 
-    def _prefetch(self, scope: Unpacker) -> None:
+    def _prefetch(self, scope: Unpacker, turn: str) -> None:
         """Each warp's first chunk sets out from memory before the queries or the mask are known."""
         draft, head, key = self.draft, self.group * self.members, variable("key", self.length)
         caches = (self.attention.key, self.attention.value)
         starts = [self._cached(node, head, key, ZERO + at) for node in caches for at in range(0, node.shape[3], 64)]
         with draft.block(""):
-            self._define_chunk("0")
+            self._define_chunk(turn)
             draft.define(key=f"chunk * {self.chunk} + lane")
             with draft.only_if(f"lane < {self.chunk}", f"key < {self.length}"):
-                Fetches(draft.writer, starts).prefetch(scope.inner())
+                draft.fetches(starts).prefetch(scope.inner())
 
     def _find_visible(self, scope: Unpacker) -> None:
         """Sets a bit for each of the warp's chunks in which some row sees some key.
@@ -226,11 +248,8 @@ class _Attention:
             draft.line(f"const bool seen = nv::any_lane(!({is_hidden})) && chunk < {self.chunks};")
             draft.line("visible |= (unsigned)(seen && lane == turn % 32) << turn / 32;")
 
-    def _mma(self, sums: str, rows: list[list[str]], columns: list[str]) -> None:
-        """`rows` has two words for each half of the tile that is in use."""
-        upper, lower = (*rows, ["0", "0"])[:2]
-        operands = ", ".join([upper[0], lower[0], upper[1], lower[1], *columns])
-        self.draft.line(f"nv::mma<{STORAGE[self.dtype]}>({sums}, {operands});")
+    def _mma(self, sums: str, *words: str) -> None:
+        self.draft.line(f"nv::mma<{STORAGE[self.dtype]}>({sums}, {', '.join(words)});")
 
     def _attend_to_chunk(self, scope: Unpacker, queries: list[list[str]]) -> None:
         draft = self.draft
@@ -238,14 +257,15 @@ class _Attention:
             if fetches.all:
                 fetches.declare()
                 with self._each_tile():
-                    fetches.issue(scope.inner(), "i")
+                    fetches.issue(scope, "i")
         draft.line(f"float scores[{self.tiles}][4] = {{}};")
         scale = scope.name(draft.lowering.number(self.attention.scale, torch.float32))
         with self._each_tile():
             inner = self.bias_fetches.arrived(self.key_fetches.arrived(scope, "i"), "i")
             keys = pairs(inner, self.key_terms, self.dtype)
+            upper, lower = (*queries, ["0"] * len(keys))[:2]
             for i in range(0, len(keys), 2):
-                self._mma("scores[i]", [words[i : i + 2] for words in queries], keys[i : i + 2])
+                self._mma("scores[i]", upper[i], lower[i], upper[i + 1], lower[i + 1], keys[i], keys[i + 1])
             for i in range(2 * len(self.halves)):
                 score = f"fmaf(scores[i][{i}], {scale}, {inner.name(self.bias_terms[i]) if self.bias_terms else 0})"
                 if self.length % self.chunk:
@@ -257,9 +277,10 @@ class _Attention:
         with self._each_tile():
             for column, word in enumerate(pairs(self.value_fetches.arrived(scope, "i"), self.value_terms, self.dtype)):
                 draft.line(f"values[i][{column}] = {word};")
-        with draft.loop("i", self.tiles // 2), draft.loop("column", self.value_width // _TILE):
-            weights = [[f"weights[2 * i][{half}]", f"weights[2 * i + 1][{half}]"] for half in self.halves]
-            self._mma("sums[column]", weights, ["values[2 * i][column]", "values[2 * i + 1][column]"])
+        with draft.loop("i", self.tiles // 2), draft.loop("pair", self.value_width // (2 * _TILE)):
+            values = [f"values[2 * i + {i}][2 * pair + {column}]" for i in range(2) for column in range(2)]
+            for half in self.halves:
+                self._mma(f"sums[{half}][pair]", *values, f"weights[2 * i][{half}]", f"weights[2 * i + 1][{half}]")
 
     def _weigh_scores(self) -> None:
         """Raises each row's peak to this chunk's, rescales what it has summed, and turns the scores into weights."""
@@ -272,8 +293,9 @@ class _Attention:
             line("top = nv::across<4, true>(top);")
             line("const float fade = nv::softmax_weight(peak[half], top);")
             line("peak[half] = top, total[half] *= fade;")
+            line("const float fades[] = {nv::from_lane(fade, 8 * t), nv::from_lane(fade, 8 * t + 4)};")
             with draft.loop("i", 2 * self.value_width // _TILE):
-                line("sums[i / 2][2 * half + i % 2] *= fade;")
+                line("sums[half][i / 4][i % 4] *= fades[i % 2];")
             with draft.loop("i", self.tiles):
                 line("const float even = nv::softmax_weight(scores[i][2 * half], top);")
                 line("const float odd = nv::softmax_weight(scores[i][2 * half + 1], top);")
@@ -286,12 +308,15 @@ class _Attention:
         draft.shared("float", "of_warps", 4 * self.warps * self.rows * pitch)
         with draft.loop("half", len(self.halves)):
             line("const float row_total = nv::across<4>(total[half]);")
-            with draft.block(f"if (g + {_TILE} * half < {self.rows})"):
+            with draft.block(f"if (t == 0 && g + {_TILE} * half < {self.rows})"):
                 line(f"float* const record = of_warps + (warp * {self.rows} + g + {_TILE} * half) * {pitch};")
-                line(f"if (t == 0) record[{width}] = peak[half], record[{width + 1}] = row_total;")
-                for i in range(2):
-                    for number, column in enumerate(_spread(width, _TILE, variable("t", 4) * 2 + i)):
-                        line(f"record[{scope.show(column)}] = sums[{number}][2 * half + {i}];")
+                line(f"record[{width}] = peak[half], record[{width + 1}] = row_total;")
+            with draft.loop("i", 2):
+                draft.define(row=f"{_TILE} * half + 2 * t + i")
+                with draft.only_if(f"row < {self.rows}"):
+                    line(f"float* const record = of_warps + (warp * {self.rows} + row) * {pitch};")
+                    for n, column in enumerate(_spread(width, _TILE, variable("g", _TILE))):
+                        line(f"record[{scope.show(column)}] = sums[half][{n // 2}][{n % 2 * 2} + i];")
         line("nv::sync_block();")
         source, blocks, warps = "of_warps", 1, self.warps
         if self.cluster > 1:

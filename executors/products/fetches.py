@@ -1,11 +1,11 @@
 """Loads that are issued long before their use, in the widest accesses that their addresses allow.
 
-A thread's share of an operand is a list of terms, one for each element. The loads among them that need no data are
-gathered into fetches, whose raw words wait in registers. The terms are computed from those words when they are due.
+A thread's share of an operand is a list of terms, one for each element. The loads among them are gathered into
+fetches, whose raw words wait in registers. The terms are computed from those words when they are due.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from executors.cuda.expressions import REGISTER, STORAGE
 from executors.cuda.scope import Scope, Writer
 from executors.lowering.index import Index
-from executors.lowering.terms import Op, Term, reachable
+from executors.lowering.terms import Op, Term, loaded_terms, reachable
 from executors.products.fields import CASTS, field_of
 from prims.graph import Node
 
@@ -28,6 +28,11 @@ class Fetch:
 
     name: str
     loads: tuple[Term, ...]
+    is_early: bool
+
+    def places(self, slot: str) -> dict[Term, tuple[str, int]]:
+        """The words that hold each load, and its position there."""
+        return {load: (f"{self.name}[{slot}]", i) for i, load in enumerate(self.loads)}
 
     @property
     def buffer(self) -> Node:
@@ -129,20 +134,39 @@ def _halves(first: str, low_bit: int, second: str, high_bit: int) -> str:
     return f"nv::permute_bytes({words[0]}, {words[1]}, 0x{high | 1}{high}{low | 1}{low})"
 
 
-def _needs_no_data(load: Term) -> bool:
-    return not any(term.op in (Op.LOAD, GIVEN) for term in reachable(load.needs))
+def _is_fetched(load: Term) -> bool:
+    """Whether its address needs no data, or only indices that it shares with other lanes or steps, as `cos[position]`.
+
+    A lookup that each element makes for itself, as in a codebook, is left until the element is due.
+    """
+    shared = {index for index in loaded_terms(load.index) if index.axes < load.axes}
+    if any(term.op == GIVEN for term in reachable(load.needs)):
+        return False
+    return not any(term.op == Op.LOAD for term in reachable(load.needs, shared.__contains__))
 
 
 class Fetches:
-    """The fetches behind some terms. Each has `slots` copies, so that as many sets of them can be in flight."""
+    """The fetches behind some terms. Each has `slots` copies, so that as many sets of them can be in flight.
 
-    def __init__(self, writer: Writer, terms: Iterable[Term], slots: int = 1, once: bool = False) -> None:
+    Those that read only buffers `at_rest` are *early*: they may be issued before the wait for the previous kernel.
+    What is read `once` stays out of the L1 cache.
+    """
+
+    def __init__(
+        self, writer: Writer, terms: Iterable[Term], at_rest: Collection[Node], slots: int = 1, once: bool = False
+    ) -> None:
         self.writer, self.slots, self.once = writer, slots, once
+        loads = [term for term in reachable(terms) if term.op == Op.LOAD and _is_fetched(term)]
         neighbours: dict[tuple, dict[int, Term]] = defaultdict(dict)
-        for term in reachable(terms):
-            if term.op == Op.LOAD and _needs_no_data(term):
-                neighbours[term.detail, term.mask, term.index - term.index.constant][term.index.constant] = term
-        self.all = [Fetch(writer.fresh("words"), run) for loads in neighbours.values() for run in self._runs(loads)]
+        for load in sorted(loads, key=lambda load: len(loaded_terms(load.index))):
+            neighbours[load.detail, load.mask, load.index - load.index.constant][load.index.constant] = load
+        resting = {load for load in loads if load.detail in at_rest}
+
+        def is_early(load: Term) -> bool:
+            return all(term in resting for term in reachable([load]) if term.op == Op.LOAD)
+
+        runs = [run for group in neighbours.values() for run in self._runs(group)]
+        self.all = [Fetch(writer.fresh("words"), run, is_early(run[0])) for run in runs]
 
     def _runs(self, loads: dict[int, Term]) -> Iterable[tuple[Term, ...]]:
         for start in sorted(loads):
@@ -158,33 +182,48 @@ class Fetches:
         """That one slot takes."""
         return sum(max(fetch.nbytes // 4, 1) for fetch in self.all)
 
+    def due(self, early: bool | None) -> list[Fetch]:
+        """The early fetches, the others, or with None all."""
+        return [fetch for fetch in self.all if early in (None, fetch.is_early)]
+
     def declare(self) -> None:
         for fetch in self.all:
             self.writer.line(f"nv::Words<{fetch.nbytes}> {fetch.name}[{self.slots}];")
 
-    def _places(self, scope: Unpacker) -> Iterable[tuple[Fetch, str, str | None]]:
-        """Each fetch with its address, and the condition under which it happens."""
-        for fetch in self.all:
-            first = fetch.loads[0]
-            yield fetch, scope.address(fetch.buffer, first.index), scope.name(first.mask) if first.mask else None
-
-    def issue(self, scope: Unpacker, slot: str = "0") -> None:
-        for fetch, address, wanted in self._places(scope):
-            text = f"nv::fetch<{fetch.nbytes}, {str(self.once).lower()}>({address})"
+    def issue(self, scope: Unpacker, slot: str = "0", early: bool | None = None) -> None:
+        """Issues those that are `due`. The others follow the early ones, and may take their indices from them."""
+        inner = scope.inner()
+        for fetch in self.due(True) if early is False else ():
+            inner.fetched |= fetch.places(slot)
+        for fetch in self.due(early):
+            address, wanted = _place(inner, fetch)
+            kind = "ONCE" if self.once and fetch.nbytes == WIDEST else "EARLY" if early else "PLAIN"
+            text = f"nv::fetch<{fetch.nbytes}, nv::{kind}>({address})"
             text = f"{wanted} ? {text} : nv::Words<{fetch.nbytes}>{{}}" if wanted else text
             self.writer.line(f"{fetch.name}[{slot}] = {text};")
+            inner.fetched |= fetch.places(slot)
 
     def prefetch(self, scope: Unpacker) -> None:
-        """Asks for the same bytes to be brought into the L2 cache."""
-        for _, address, wanted in self._places(scope):
-            self.writer.line(f"{f'if ({wanted}) ' if wanted else ''}nv::prefetch({address});")
+        """Asks for the bytes whose addresses need no data to be brought into the L2 cache."""
+        for fetch in self.all:
+            if not loaded_terms(fetch.loads[0].index):
+                address, wanted = _place(scope, fetch)
+                self.writer.line(f"{f'if ({wanted}) ' if wanted else ''}nv::prefetch({address});")
 
     def arrived(self, scope: Unpacker, slot: str = "0") -> Unpacker:
         """An inner scope in which the terms are computed from that slot."""
         inner = scope.inner()
         for fetch in self.all:
-            inner.fetched |= {load: (f"{fetch.name}[{slot}]", i) for i, load in enumerate(fetch.loads)}
+            inner.fetched |= fetch.places(slot)
         return inner
+
+
+def _place(scope: Unpacker, fetch: Fetch) -> tuple[str, str | None]:
+    """C++ for its address, and for the condition under which it happens."""
+    first = fetch.loads[0]
+    for index in loaded_terms(first.index):
+        scope.name(index)
+    return scope.address(fetch.buffer, first.index), scope.name(first.mask) if first.mask else None
 
 
 def pairs(scope: Unpacker, terms: Sequence[Term], dtype: torch.dtype) -> list[str]:

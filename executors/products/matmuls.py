@@ -12,9 +12,9 @@ aten = torch.ops.aten
 MAX_ROWS = 16
 _OPERATORS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# A smaller weight takes no longer than a launch by any method, so its kernel would not repay its compile.
-_LEAST_WEIGHTS = 2**16
-_LEAST_SIDE = 64  # with a shorter one, most lanes or most multiprocessors would have nothing to do
+# Fewer weights take no longer than a launch by any method, so their kernel would not repay its compile.
+_LEAST_WEIGHTS = 2**14
+_LEAST_SIDE = 32  # with a shorter one, most lanes or most multiprocessors would have nothing to do
 
 
 class Matmul(NamedTuple):
@@ -44,7 +44,7 @@ def as_matmul(call: Node) -> Matmul | None:
     (*batch, height, depth), width = left.shape, right.shape[-1]
     flipped = width < height
     rows, weight, count, width = (right, left, width, height) if flipped else (left, right, height, width)
-    if not 0 < count <= MAX_ROWS or depth * width < _LEAST_WEIGHTS or min(depth, width) < _LEAST_SIDE:
+    if not 0 < count <= MAX_ROWS or weight.numel < _LEAST_WEIGHTS or min(depth, width) < _LEAST_SIDE:
         return None
     alpha, beta = (dict(keywords).get(name, 1) for name in ("alpha", "beta"))
     if not all(type(factor) in (int, float) for factor in (alpha, beta)) or alpha == 0:

@@ -14,13 +14,14 @@ import torch
 import prims
 from executors.cuda.expressions import STORAGE
 from executors.lowering.index import ZERO, Index, coordinates
-from executors.lowering.terms import Term
+from executors.lowering.terms import Op, Term, reachable
 from executors.products import tiling as tuned
-from executors.products.fetches import Fetches, Unpacker, pairs
+from executors.products.fetches import Unpacker, pairs
 from executors.products.matmuls import Matmul, as_matmul
 from executors.products.rows import LoadedRows, StagedRows, as_float, matrix_point, needs_work, or_else
-from executors.products.templates import EXPERIMENT, WARP, Declined, Draft, Grid, variable
+from executors.products.templates import WARP, Declined, Draft, Grid, variable
 from executors.products.tiling import LANES_ACROSS, LANES_DEEP, Sharing, choose_sharing, choose_tiling, find_storage
+from executors.scheduling.heuristics import ceil_power
 from prims.graph import PICK, Node, ancestors
 from prims.layout import contiguous_strides
 
@@ -78,8 +79,10 @@ class _Section:
         self.matmul = matmul = self.matmuls[0]
         self.dtype = matmul.rows.dtype
         self.on_tensor_cores = self.dtype is not torch.float32 and draft.properties.capability >= (8, 0)
-        self.staged = needs_work(matmul.rows)
-        storage = find_storage(lambda depth, column: self._weight(matmul, ZERO, depth, column), matmul)
+        # CUDA cores take one row at a time, and its loads would wait behind those of the weights.
+        most_staged = tuned.TUNING.tensor_staged_bytes if self.on_tensor_cores else tuned.TUNING.staged_bytes
+        self.staged = needs_work(matmul.rows) or 4 * ceil_power(matmul.count) * matmul.depth <= most_staged
+        self.storage = storage = find_storage(lambda depth, column: self._weight(matmul, ZERO, depth, column), matmul)
         if not self.on_tensor_cores and matmul.count > _MAX_PLAIN_ROWS and storage.weight_bytes >= self.dtype.itemsize:
             raise Declined("CUDA cores would fall behind memory")
         self.tiling = choose_tiling(
@@ -98,16 +101,19 @@ class _Section:
         """Lowers the weights and the rows, and decides how many steps a warp keeps in flight."""
         draft, tiling, tuning = self.draft, self.tiling, tuned.TUNING
         self.sharing = sharing
-        self.places = max(
-            1, min(tiling.tiles, int(tiling.tiles / sharing.turns))
-        )  # clusters for each matrix of the batch
+        # Clusters for each matrix of the batch. If there are fewer than tiles, they loop.
+        self.places = max(1, min(tiling.tiles, int(tiling.tiles / sharing.turns)))
+        self.loops = self.places < tiling.tiles
         batch, first = variable("batch", self.matmul.batch), variable("patch", tiling.patches) * tiling.columns
         positions = tiling.positions(variable("run", tiling.runs))
         self.patches = [
             [[self._weight(matmul, batch, depth, first + i) for depth in positions] for i in range(tiling.columns)]
             for matmul in self.matmuls
         ]
-        self.weights = Fetches(draft.writer, (t for patch in self.patches for run in patch for t in run), once=True)
+        self.weight_terms = [term for patch in self.patches for run in patch for term in run]
+        self.weights = draft.fetches(self.weight_terms, once=True)
+        if not any(fetch.buffer is self.storage.buffer for fetch in self.weights.all):
+            raise Declined("each weight is looked up by itself")
         names = [f"row{i}" for i in range(self.row_tiles)] if self.on_tensor_cores else ["row"]
         self.rows: LoadedRows | StagedRows
         if self.staged:
@@ -147,23 +153,38 @@ class _Section:
         staged = self.rows if isinstance(self.rows, StagedRows) else None
         for declared in (*self.in_flight, *([staged] if staged else [])):
             declared.declare()
-        is_early = draft.overlaps and all(fetch.buffer in draft.at_rest for fetch in self.weights.all)
-        is_early &= EXPERIMENT.get("early", 1) == 1
-        self._issue_first(scope, [self.weights] if is_early else [])
-        draft.wait_for_previous_kernel()
-        if staged:  # loads return in order, and these are needed first
-            staged.issue(scope)
-        self._issue_first(scope, self.in_flight[1:] if is_early else self.in_flight)
+        epilogue = _Epilogue(self)
+        epilogue.fetches.declare()
+        if not self.loops:
+            draft.define(tile="first_tile")
+        for early in (True, False):
+            if not early:
+                draft.line("nv::wait_for_previous_kernel();")
+                draft.line("nv::let_next_kernel_start();")
+                self._look_up_matrices(scope)
+            if staged:  # loads return in order, and these are needed first
+                staged.issue(scope, early)
+            if any(fetches.due(early) for fetches in self.in_flight):
+                with draft.loop("slot", self.slots):
+                    self._issue(scope, "first_tile", "0", early=early)
+            if not self.loops:
+                epilogue.issue(scope, early)
         if staged:
             staged.stage(scope)
-        loops = self.places < self.tiling.tiles
-        tiles = f"for (Index tile = first_tile; tile < {self.tiling.tiles}; tile += {self.places})"
-        if loops:
-            draft.line("#pragma unroll 1")
-        with draft.block(tiles if loops else ""):
-            if not loops:
-                draft.define(tile="first_tile")
-            self._tile(scope, loops)
+        if not self.loops:
+            self._tile(scope, epilogue)
+            return
+        draft.line("#pragma unroll 1")
+        with draft.block(f"for (Index tile = first_tile; tile < {self.tiling.tiles}; tile += {self.places})"):
+            epilogue.issue(scope, None)
+            self._tile(scope, epilogue)
+
+    def _look_up_matrices(self, scope: Unpacker) -> None:
+        """Loads the indices that choose a whole weight, as of an expert, so that no step has to."""
+        batch = variable("batch", self.matmul.batch)
+        for term in reachable(self.weight_terms):
+            if term.op == Op.CHECKED and term.axes <= batch.axes:
+                scope.name(term)
 
     @contextmanager
     def _at_step(self, round: str, condition: str | None = None) -> Iterator[None]:
@@ -178,22 +199,16 @@ class _Section:
     def _define_patch(self, tile: str) -> None:
         self.draft.define(patch=_capped(f"{tile} * {LANES_ACROSS} + across", self.tiling.patches, LANES_ACROSS))
 
-    def _issue(self, scope: Unpacker, wanted: list[Fetches], tile: str, round: str, condition: str | None) -> None:
+    def _issue(
+        self, scope: Unpacker, tile: str, round: str, condition: str | None = None, early: bool | None = None
+    ) -> None:
         with self._at_step(round, condition):
             self._define_patch(tile)
-            inner = scope.inner()
-            for fetches in wanted:
-                fetches.issue(inner, "slot")
+            for fetches in self.in_flight:
+                fetches.issue(scope, "slot", early)
 
-    def _issue_first(self, scope: Unpacker, wanted: list[Fetches]) -> None:
-        if wanted:
-            with self.draft.loop("slot", self.slots):
-                self._issue(scope, wanted, "first_tile", "0", None)
-
-    def _tile(self, scope: Unpacker, loops: bool) -> None:
-        draft, tiling, products = self.draft, self.tiling, len(self.matmuls)
-        epilogue = _Epilogue(self)
-        epilogue.issue(scope)
+    def _tile(self, scope: Unpacker, epilogue: "_Epilogue") -> None:
+        draft, tiling, products, loops = self.draft, self.tiling, len(self.matmuls), self.loops
         if self.on_tensor_cores:
             draft.line(f"float sums[{products}][{tiling.columns // 2}][{self.row_tiles}][4] = {{}};")
         else:
@@ -209,15 +224,13 @@ class _Section:
                         inner = fetches.arrived(inner, "slot")
                     (self._multiply_tiles if self.on_tensor_cores else self._multiply_elements)(inner)
                 if loops or self.rounds > 1:
-                    self._issue(scope, self.in_flight, "next_tile", "next_round", f"next_tile < {tiling.tiles}")
-        if EXPERIMENT.get("trigger") == 2:
-            draft.line(f"if (tile + {self.places} >= {tiling.tiles}) nv::let_next_kernel_start();")
+                    self._issue(scope, "next_tile", "next_round", f"next_tile < {tiling.tiles}")
         self._share_sums()
         if self.sharing.cluster > 1:
             self._add_up_warps()
         draft.line(f"nv::sync_cluster<{self.sharing.cluster}>();")
         epilogue.store(scope)
-        if loops or self.sharing.cluster > 1:
+        if loops or self.sharing.cluster > 1:  # the sums must stay until all have read them
             draft.line(f"nv::sync_cluster<{self.sharing.cluster}>();")
 
     def _inside(self, values: list[str]) -> list[str]:
@@ -308,7 +321,7 @@ class _Epilogue:
             for stored, node in section.results.stores
         ]
         turns = -(-self.own // (WARP * sharing.warps))
-        self.fetches = Fetches(self.draft.writer, [term for _, term in self.values], turns)
+        self.fetches = self.draft.fetches([term for _, term in self.values], turns)
 
     @contextmanager
     def _own_elements(self) -> Iterator[None]:
@@ -322,11 +335,10 @@ class _Epilogue:
             with draft.only_if(f"own < {self.own}", f"column < {section.matmul.width}"):
                 yield
 
-    def issue(self, scope: Unpacker) -> None:
-        if self.fetches.all:
-            self.fetches.declare()
+    def issue(self, scope: Unpacker, early: bool | None) -> None:
+        if self.fetches.due(early):
             with self._own_elements():
-                self.fetches.issue(scope.inner(), "turn")
+                self.fetches.issue(scope, "turn", early)
 
     def store(self, scope: Unpacker) -> None:
         draft, section, (warps, cluster, *_) = self.draft, self.section, self.section.sharing

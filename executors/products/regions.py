@@ -75,6 +75,13 @@ def is_free(node: Node) -> bool:
     return node.prim.kind is Kind.VIEW or node.prim in (prims.iota, prims.full)
 
 
+def _first_memory(node: Node) -> Node:
+    """The input that a scatter may be made in, if the node is that or a copy of it. Else some other node."""
+    while node.prim in (prims.scatter, prims.clone) or node.root is not node:
+        node = node.args[0]
+    return node
+
+
 class Surroundings:
     """What the search for regions needs to know of the whole graph, and the regions that it has found."""
 
@@ -149,7 +156,7 @@ class Surroundings:
         operands = region.operands
         if len(operands) > _MAX_OPERANDS or not all(a.root is a and self.can_read(a) for a in operands):
             return False
-        misaligned = tuple(number for number, a in enumerate(operands) if a in self.misaligned)
+        misaligned = tuple(number for number, a in enumerate(operands) if _first_memory(a) in self.misaligned)
         # A kernel of ours runs first, and lets no other start before all that preceded this graph has finished.
         follows_a_kernel = any(a in self.stored or a.prim.kind not in (Kind.LIBRARY, Kind.GRAPH) for a in operands)
         at_rest = tuple(number for number, a in enumerate(operands) if a.prim is INPUT and follows_a_kernel)

@@ -14,7 +14,7 @@ import prims
 from executors.lowering.index import Index, coordinates
 from executors.lowering.terms import Op, Term
 from executors.products import tiling as tuned
-from executors.products.fetches import Fetches, Unpacker, pairs
+from executors.products.fetches import Unpacker, pairs
 from executors.products.templates import WARP, Declined, Draft, variable
 from executors.products.tiling import LANES_DEEP, Tiling
 from executors.scheduling.heuristics import ceil_power
@@ -85,7 +85,7 @@ class LoadedRows(Rows):
     def __init__(self, draft: Draft, tiling: Tiling, names: Sequence[str], packed: bool) -> None:
         super().__init__(draft, tiling, names, packed)
         self.runs = {name: self.run_of(name) for name in names}
-        self.fetches = Fetches(draft.writer, [term for run in self.runs.values() for term in run])
+        self.fetches = draft.fetches([term for run in self.runs.values() for term in run])
 
     def words(self, scope: Unpacker, name: str) -> list[str]:
         """`scope` is one in which the fetches have arrived."""
@@ -105,7 +105,7 @@ class StagedRows(Rows):
             self._hold(node, reductions)
         self.run = self.run_of("made_row")
         inputs = [term for _, terms, _ in self.passes for term in terms]
-        self.fetches = Fetches(draft.writer, [*inputs, *self.run], self.turns)
+        self.fetches = draft.fetches([*inputs, *self.run], self.turns)
         if self.fetches.registers * self.turns > tuned.TUNING.prologue_registers:
             raise Declined("making the rows again in every block would not pay")
         words = tiling.depth // 2 if packed else tiling.depth
@@ -170,9 +170,10 @@ class StagedRows(Rows):
         draft.define(made_row=f"min((int)threadIdx.x / {self.threads}, {count - 1})")
         self.fetches.declare()
 
-    def issue(self, scope: Unpacker) -> None:
-        with self._own_runs():
-            self.fetches.issue(scope.inner(), "turn")
+    def issue(self, scope: Unpacker, early: bool) -> None:
+        if self.fetches.due(early):
+            with self._own_runs():
+                self.fetches.issue(scope, "turn", early)
 
     def stage(self, scope: Unpacker) -> None:
         draft, scope = self.draft, scope.inner()

@@ -1,9 +1,7 @@
 """What the templates share: a kernel while it is written, and the finished ones by the structure of their graph."""
 
 import re
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import prims
+from executors.cache import BoundedCache
 from executors.cuda.kernel import Template as Statements
 from executors.cuda.parameters import Parameters
 from executors.cuda.scope import Writer
@@ -19,7 +18,7 @@ from executors.lowering.index import ZERO, Axis, Index, coordinates
 from executors.lowering.terms import Op, Term
 from executors.lowering.values import Lowering, Point, Rule, address
 from executors.passes.precision import CASTS
-from executors.products.fetches import GIVEN, WIDEST, Unpacker
+from executors.products.fetches import GIVEN, WIDEST, Fetches, Unpacker
 from executors.scheduling.schedule import Schedule
 from executors.target import Properties
 from prims.fingerprint import structure
@@ -28,8 +27,9 @@ from prims.layout import span
 from prims.prim import Kind
 
 WARP = 32
-EXPERIMENT: dict = {}
 _REMEMBERED = 256  # kernels
+# A cluster lies within one group of multiprocessors, and those are uneven: 128 blocks in fours take an H100 two waves.
+_REACHED_BY_WIDE_CLUSTERS = 0.8
 _NARROW_INDEX = 2**30  # elements of a buffer that 32-bit indices reach, with room for the sums on the way
 
 
@@ -97,6 +97,11 @@ class _Lowering(Lowering):
         raise Declined("it needs a reduction that the kernel does not hold")
 
 
+def fits_alone(blocks: int, cluster: int, properties: Properties) -> bool:
+    """Whether each block finds a multiprocessor of its own."""
+    return blocks <= properties.multiprocessors * (1 if cluster <= 2 else _REACHED_BY_WIDE_CLUSTERS)
+
+
 def variable(name: str, extent: int) -> Index:
     """The C++ variable of that name, which the template defines and keeps below `extent`."""
     return Axis(name, extent).index if extent > 1 else ZERO
@@ -129,10 +134,8 @@ class Draft:
         """A term that stands for a C++ variable of the template's. A scope that uses it must name it."""
         return self.lowering.term(GIVEN, dtype, detail=name)
 
-    def wait_for_previous_kernel(self) -> None:
-        self.line("nv::wait_for_previous_kernel();")
-        if EXPERIMENT.get("trigger", 1) == 1:
-            self.line("nv::let_next_kernel_start();")
+    def fetches(self, terms: Iterable[Term], slots: int = 1, once: bool = False) -> Fetches:
+        return Fetches(self.writer, terms, self.at_rest, slots, once)
 
     def define(self, **values: str) -> None:
         self.line(f"const Index {', '.join(f'{name} = {value}' for name, value in values.items())};")
@@ -184,8 +187,7 @@ def _name(graph: Graph) -> str:
 
 
 Template = Callable[[Draft], Grid]
-_written: OrderedDict[tuple, GeneratedKernel | None] = OrderedDict()
-_lock = threading.Lock()
+_written = BoundedCache(_REMEMBERED)  # each kernel in a tuple, with None where the template declined
 
 
 def write_once(template: Template, graph: Graph, inputs: Inputs, properties: Properties) -> GeneratedKernel | None:
@@ -197,15 +199,12 @@ def write_once(template: Template, graph: Graph, inputs: Inputs, properties: Pro
         tuple(node.prim for node in nodes),  # users' prims may share a name
         tuple(nodes.index(node) for node in (*graph.outputs, *(value for _, value in graph.updates))),
     )
-    with _lock:
-        if key not in _written:
-            draft = Draft(graph, inputs, properties)
-            try:
-                _written[key] = draft.finish(template(draft))
-            except Declined:
-                _written[key] = None
-        _written.move_to_end(key)
-        if len(_written) > _REMEMBERED:
-            _written.popitem(last=False)
-        kernel = _written[key]
+    (kernel,) = _written.get(key) or _written.store(key, (_write(template, Draft(graph, inputs, properties)),))
     return kernel and replace(kernel, graph=graph)
+
+
+def _write(template: Template, draft: Draft) -> GeneratedKernel | None:
+    try:
+        return draft.finish(template(draft))
+    except Declined:
+        return None

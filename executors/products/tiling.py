@@ -14,8 +14,9 @@ from executors.lowering.index import ZERO, Index
 from executors.lowering.terms import Op, Term, reachable
 from executors.products.fetches import WIDEST
 from executors.products.matmuls import Matmul
-from executors.products.templates import Declined
+from executors.products.templates import Declined, fits_alone
 from executors.target import Properties
+from prims.graph import Node
 
 LANES_ACROSS, LANES_DEEP = 8, 4
 _SHORTEST_RUN, _LONGEST_RUN, _MOST_COLUMNS = 4, 32, 16
@@ -36,8 +37,9 @@ class Tuning:
     sum_registers: int = 32
     least_busy: float = 0.7  # the share of multiprocessors below which clusters share each tile
     row_traffic: float = 1.0  # bytes of rows that a tile may read for each byte of weights, before it is widened
-    bound: int = 2
-    lone_bound: int = 1
+    staged_bytes: int = 2**15  # of rows as floats, up to which CUDA cores read them from shared memory
+    tensor_staged_bytes: int = 0
+    max_cluster: int = 8
 
 
 TUNING = Tuning()
@@ -46,11 +48,15 @@ TUNING = Tuning()
 class Storage(NamedTuple):
     """How the largest buffer behind a weight lies in memory."""
 
-    itemsize: int
+    buffer: Node
     along_depth: bool
     depth_packing: int  # neighbours along the depth that share a stored element
     column_packing: int
     period: int  # if not 0, positions this far apart along the depth share one too
+
+    @property
+    def itemsize(self) -> int:
+        return self.buffer.dtype.itemsize
 
     @property
     def weight_bytes(self) -> float:
@@ -61,23 +67,22 @@ def find_storage(weight_at: Callable[[Index, Index], Term], matmul: Matmul) -> S
     """Probes the addresses that `weight_at(depth, column)` loads from."""
 
     def loads(depth: int, column: int) -> list[Term]:
-        terms = reachable([weight_at(ZERO + depth, ZERO + column)])
-        return [term for term in terms if term.op == Op.LOAD and not term.index.terms]
+        return [term for term in reachable([weight_at(ZERO + depth, ZERO + column)]) if term.op == Op.LOAD]
 
     main = max(loads(0, 0), key=lambda load: load.detail.nbytes, default=None)
     if main is None:
-        raise Declined("its weight is not read at fixed addresses")
+        raise Declined("its weight is not in memory")
 
     def distance(depth: int, column: int) -> float:
-        found = [load.index.constant for load in loads(depth, column) if load.detail is main.detail]
-        return min((abs(address - main.index.constant) for address in found), default=float("inf"))
+        gaps = [load.index - main.index for load in loads(depth, column) if load.detail is main.detail]
+        return min((abs(gap.constant) for gap in gaps if not gap.terms), default=float("inf"))
 
     depth_packing = next((n for n in _PACKINGS if distance(n - 1, 0) == 0), 1)
     column_packing = next((n for n in _PACKINGS if distance(0, n - 1) == 0), 1)
     periods = [n for n in (*_PERIODS, matmul.depth // 2) if n > depth_packing and matmul.depth % (2 * n) == 0]
     period = next((n for n in periods if n % 2 == 0 and distance(n, 0) == 0), 0)
     along_depth = distance(_LONGEST_RUN - 1, 0) <= distance(0, _LONGEST_RUN - 1)
-    return Storage(main.dtype.itemsize, along_depth, depth_packing, column_packing, period)
+    return Storage(main.detail, along_depth, depth_packing, column_packing, period)
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,9 @@ def choose_tiling(
 
     def fits(columns: int) -> bool:
         rows_held = 2 * -(-matmul.count // 8) if on_tensor_cores else matmul.count
-        blocks = matmul.batch * matmul.width / (LANES_ACROSS * columns) * properties.max_cluster
+        blocks = (
+            matmul.batch * matmul.width / (LANES_ACROSS * columns) * min(properties.max_cluster, TUNING.max_cluster)
+        )
         has_registers = products * columns * rows_held <= TUNING.sum_registers and columns * depth <= 128
         return has_registers and blocks >= TUNING.least_busy * properties.multiprocessors
 
@@ -159,15 +166,15 @@ def choose_sharing(tilings: list[Tiling], properties: Properties) -> Sharing:
     tiles = sum(tiling.matmul.batch * tiling.tiles for tiling in tilings)
     steps, processors = min(tiling.steps for tiling in tilings), properties.multiprocessors
     cluster = 1
-    while tiles * cluster < TUNING.least_busy * processors and cluster < properties.max_cluster:
+    while tiles * cluster < TUNING.least_busy * processors and cluster < min(
+        properties.max_cluster, TUNING.max_cluster
+    ):
         if steps < 2 * cluster * TUNING.warps:
             break
         cluster *= 2
-    is_lone = tiles * cluster <= processors
+    is_lone = fits_alone(tiles * cluster, cluster, properties)
     warps = TUNING.lone_warps if is_lone else TUNING.warps
     while warps > 1 and warps * cluster > steps:
         warps //= 2
     resident = TUNING.blocks_per_sm * max(TUNING.warps // warps, 1)
-    return Sharing(
-        warps, cluster, tiles * cluster / (processors * resident), TUNING.lone_bound if is_lone else TUNING.bound
-    )
+    return Sharing(warps, cluster, tiles * cluster / (processors * resident), 1 if is_lone else TUNING.blocks_per_sm)

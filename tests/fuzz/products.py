@@ -86,7 +86,7 @@ def _matrix(case, make, batch, height, width):
 def _weight(case, batch, width, depth):
     """Text for a weight of (*batch, width, depth), in one of the formats that people store."""
     rng, unit = case.rng, depth**-0.5
-    formats = ["plain", "plain", "int8", "float8", "uint8"]
+    formats = ["plain", "plain", "int8", "float8", "uint8", "chosen"]
     formats += ["nibbles", "signed nibbles", "halves", "table"] * (depth % 2 == 0) + ["words"] * (depth % 8 == 0)
     kind = rng.choice(formats + ["columns"] * (width % 2 == 0))
 
@@ -95,6 +95,10 @@ def _weight(case, batch, width, depth):
 
     if kind == "plain":
         return _matrix(case, lambda *shape: case.floats(*shape, scale=unit), batch, width, depth)
+    if kind == "chosen":  # experts, or some rows of a vocabulary
+        shape, count = rng.choice([((width, depth), (*batch, 1)), ((1, depth), (*batch, width))])
+        chosen = case.add(torch.randint(-3, 3, count))
+        return f"{case.floats(3, *shape, scale=unit)}[{chosen}].flatten(-3, -2)"
     if kind == "float8":
         dtype = rng.choice([torch.float8_e4m3fn, torch.float8_e5m2])
         text = _matrix(case, lambda *shape: case.add(torch.randn(shape).to(dtype)), batch, width, depth)
@@ -217,6 +221,9 @@ def random_attention(rng):
             case.lines.append(rng.choice(appends))
     if by_position:
         case.lines.append("keys, values = keys.transpose(1, 2), values.transpose(1, 2)")
+    if rng.random() < 0.15:  # as in a paged cache
+        order = case.add(torch.randperm(length))
+        case.lines.append(f"keys, values = keys[:, :, {order}], values[:, :, {order}]")
     if rng.random() < 0.5:
         repeated = f"t[:, :, None].expand(-1, -1, {members}, -1, -1).flatten(1, 2)"
         case.lines.append(f"keys, values = ({repeated} for t in (keys, values))")

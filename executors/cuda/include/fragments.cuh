@@ -5,6 +5,9 @@ namespace nv {
 // Up to 16 bytes as they lay in memory. Fewer than four are the low bytes of one word.
 template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Words { unsigned word[(BYTES + 3) / 4]; };
 
+// How a fetch loads. Only the emulator tells PLAIN from EARLY, which may come before the wait for the previous kernel.
+enum Loading { PLAIN, EARLY, ONCE };
+
 #ifdef __CUDA_ARCH__  // the emulator has its own versions of these in `host.h`
 
 // A kernel that is launched to overlap may start while the one before it runs. Until it has waited, it may only load
@@ -23,13 +26,11 @@ NV_DEVICE void let_next_kernel_start() {
 // Safe before the wait, whoever writes there: all multiprocessors see one L2 cache.
 NV_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// From global memory that is read once, and so should not displace anything from the L1 cache.
-template <int BYTES> NV_DEVICE void load_once(void* to, const void* from) {
-  unsigned* const words = (unsigned*)to;
-  if constexpr (BYTES == 16)
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
-  else copy<BYTES>(to, from);
+template <int BYTES> NV_DEVICE void load_early(void* to, const void* from) { copy<BYTES>(to, from); }
+// 16 bytes that are read once, and so should not displace anything from the L1 cache.
+NV_DEVICE void load_once(unsigned* words, const void* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from) : "memory");
 }
 
 NV_DEVICE bool any_lane(bool condition) { return __any_sync(0xffffffffu, condition); }
@@ -57,9 +58,10 @@ NV_DEVICE void multiply_tiles(bool bfloat, float* c, const unsigned* a, const un
 
 #endif
 
-template <int BYTES, bool ONCE> NV_DEVICE Words<BYTES> fetch(const void* from) {
+template <int BYTES, Loading HOW> NV_DEVICE Words<BYTES> fetch(const void* from) {
   const auto load = [from](auto result) {
-    if constexpr (ONCE) load_once<BYTES>(&result, from);
+    if constexpr (HOW == ONCE) load_once(result.word, from);
+    else if constexpr (HOW == EARLY) load_early<BYTES>(&result, from);
     else copy<BYTES>(&result, from);
     return result;
   };
@@ -138,6 +140,10 @@ template <class S>
 NV_DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
   const unsigned a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
   multiply_tiles(is_bfloat<S>, c, a, b);
+}
+
+NV_DEVICE float from_lane(float x, int lane) {
+  return bit_cast<float>(shuffle_xor(bit_cast<unsigned>(x), lane ^ threadIdx.x % 32));
 }
 
 // The sum, or the maximum, over each THREADS neighbouring threads. Beyond a warp, all the block must call it, and

@@ -70,10 +70,11 @@ unsigned load_peer(const unsigned* shared, unsigned rank);
 void let_next_kernel_start();
 void wait_for_previous_kernel();
 NV_DEVICE void prefetch(const void* global) { host::check(global, 1, host::GLOBAL | host::EARLY); }
-template <int BYTES> NV_DEVICE void load_once(void* to, const void* from) {
+template <int BYTES> NV_DEVICE void load_early(void* to, const void* from) {
   static_assert(is_chunk<BYTES>);
   host::copy(to, host::ANY, from, host::GLOBAL | host::EARLY, BYTES);
 }
+NV_DEVICE void load_once(unsigned* words, const void* from) { load_early<16>(words, from); }
 bool any_lane(bool condition);
 unsigned permute_bytes(unsigned low, unsigned high, unsigned selector);
 NV_DEVICE unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { return (word & mask) ^ flip; }
