@@ -1,5 +1,6 @@
 """The private parts of torch that this package needs."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -98,9 +99,40 @@ def skip_frame(reason: str) -> NoReturn:
 
 
 def traced_code() -> list[Any]:
-    """The code of the frame that Dynamo is compiling, and of all that it has inlined."""
-    context = torch._guards.TracingContext.try_get()
-    return context.traced_code if context else []
+    """From a `guard_filter_fn`: the code of the frame that Dynamo is compiling, and of all that it has inlined."""
+    frame: Any = sys._getframe()
+    while "output_graph" not in frame.f_locals:
+        frame = frame.f_back
+    return [frame.f_locals["f_code"], *frame.f_locals["output_graph"].tracing_context.traced_code]
+
+
+def guarded_values(guards: Sequence[Any]) -> dict[str, Any]:
+    """What the guards that a `guard_filter_fn` is shown look at, by the Python that reaches it from the frame."""
+    return {guard.orig_guard.name: guard.value for guard in guards if guard.has_value}
+
+
+def add_guard(guards: Sequence[Any], expressions: Sequence[str], names: dict[str, Any]) -> None:
+    """From a `guard_filter_fn`, makes the frame's code hold only while these expressions keep their values."""
+    carrier = next(guard.orig_guard for guard in guards if guard.guard_type == "DETERMINISTIC_ALGORITHMS")
+    create = carrier.create_fn
+
+    @functools.wraps(create)
+    def create_both(builder: Any, guard: Any) -> None:
+        create(builder, guard)
+        scope = {**torch._dynamo.guards._get_closure_vars(), **names, "G": builder.scope["G"]}
+        values = eval(f"lambda L: ({', '.join(expressions)},)", scope)
+        expected = values(builder.scope["L"])
+
+        def holds(variables: Any) -> bool:
+            try:
+                return values(variables) == expected
+            except Exception:  # a path is gone
+                return False
+
+        builder.add_python_lambda_leaf_guard_to_root(["holds(L)"], list(expressions), {"holds": holds})
+
+    if expressions:
+        object.__setattr__(carrier, "create_fn", create_both)
 
 
 def dynamo_locks() -> list[Any]:

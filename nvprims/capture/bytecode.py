@@ -69,7 +69,7 @@ class Reading:
     sets_on_first: str = ""  # an attribute that it sets on its first argument
     passes_first: bool = False  # whether it does more with its first argument than read attributes
     compares: bool = False  # whether it may ask if two objects are the same
-    tests_identity: bool = False  # whether it does so with `is`
+    catches: bool = False  # whether it has a try statement
     formats: bool = False  # whether it turns values into text
 
 
@@ -201,11 +201,9 @@ class _Reader:
         reading = self.reading
         in_place = op.name.startswith("INPLACE_") or (op.name == "BINARY_OP" and op.text in _CONTAINER_OPERATORS)
         reading.writes_containers |= in_place or op.name in ("STORE_SUBSCR", "STORE_SLICE")
-        reading.formats |= op.name.startswith("FORMAT_")
+        reading.formats |= op.name.startswith("FORMAT_") or op.name == "BINARY_MODULO" or op.text in ("%", "%=")
+        reading.catches |= op.name in ("PUSH_EXC_INFO", "SETUP_FINALLY") and not self._is_allowed(i, op)
         if op.name in ("IS_OP", "CONTAINS_OP") or (op.name == "COMPARE_OP" and op.value in ("==", "!=")):
             reading.compares |= op.joins or self.ops[i - 1].name != "LOAD_CONST"
-        if op.name == "IS_OP":
-            start = next(k for k in range(i - 1, -1, -1) if self.ops[k].name not in _ATTRIBUTE)
-            reading.tests_identity |= self.ops[start].name != "LOAD_CONST" and self.ops[start].value != "torch"
         if self._is_first(op) and self.ops[i + 1].name not in (*_ATTRIBUTE, "STORE_ATTR", "LOAD_SUPER_ATTR"):
             reading.passes_first = True

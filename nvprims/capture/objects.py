@@ -96,8 +96,16 @@ class Objects:
         elif allowed.is_layer_method(member):
             self._search.keep(Place(namespace, f"{{}}[{literal(name)}]", member, name)).require_same()
             self._search.learn(_names_in(member.__code__), by_user=False)
+            self._functionals(member.__code__)
         elif not of_module:
             self._search.item(namespace, name, exposed=True)  # a patch
+
+    def _functionals(self, code: types.CodeType) -> None:
+        """Follows what a layer calls in `torch.nn.functional`, where it may be patched."""
+        for chain in bytecode.read(code).chains:
+            name = chain.attributes[0] if chain.name == "F" and chain.attributes else ""
+            if name in vars(nn.functional) and self._is_new(nn.functional, name, False):
+                self._search.item(constant(vars(nn.functional)), name, exposed=True)
 
     def texts(self) -> None:
         """Follows the methods that turn instances into text."""
@@ -112,6 +120,8 @@ class Objects:
         if kind in self._made:
             return
         self._made.add(kind)
+        if isinstance(kind, abc.ABCMeta):  # a class may be registered with it later
+            self._search.keep(constant(abc.get_cache_token)).require("{0}() == {1}", abc.get_cache_token())
         if issubclass(kind, nn.Module):
             raise refusal(place, "a class of modules, which the function may make")
         self.kind(place, kind)

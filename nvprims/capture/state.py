@@ -35,6 +35,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _ESCAPES = {"gi_frame", "grad_fn", "_version", "_backward_hooks", "_cdata", "_make", "_replace", "_asdict"}
+_ESCAPES |= {"format", "format_map"}  # their text may name attributes
 
 
 class State:
@@ -300,6 +301,8 @@ class State:
             patch = vars(torch.Tensor).get(name)
             if name.startswith("__") or name in _ESCAPES or (callable(patch) and not allowed.is_trusted(patch)):
                 raise Unproven(f"the function uses the attribute {name!r}")
+        if inherited := {name for name in names if hasattr(torch.Tensor, name)} - vars(torch.Tensor).keys():
+            self._search.keep(constant(vars(torch.Tensor).keys(), "Tensor")).require("{0}.isdisjoint({1})", inherited)
         for place in self._tensors:
             attributes = vars(place.value)
             if own := [name for name in names if name in attributes or name in self._search.probed]:

@@ -1,16 +1,21 @@
 """Covers the Python state that Dynamo's guards miss, so that `jit` is right where `torch.compile` may not be.
 
-Dynamo shows each frame's guards before it keeps them. The classes among their values are watched from then on. A frame
-that uses something which Dynamo models wrongly is refused, so Python runs it, and Dynamo goes on with what it calls.
+Dynamo shows each frame's guards before it keeps them. Tests of our own are added for the values that they name, and the
+classes among those are watched from then on. A frame that uses something which Dynamo models wrongly is refused, so
+Python runs it, and Dynamo goes on with what it calls.
 """
 
+import abc
 import collections
 import enum
 import functools
+import math
+import os
 import random
+import sys
 import sysconfig
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,60 +29,131 @@ from refs.core.value import Untraceable
 
 _CACHED = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_STEADY_PACKAGES = ("torch", "nvprims", "typing", "abc", "enum")
+_CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+# How the paths to the dicts end that Dynamo guards with their owners.
+_OWNED = ("_modules", "_parameters", "_buffers", "_hooks", "_with_kwargs", "_called", "__dict__", "__globals__")
+
+Test = tuple[str, tuple[str, ...]]  # Python with a `{}` for each of some paths, whose value must stay as it is
 
 
 class BlindSpots:
     def __init__(self) -> None:
         self._classes: dict[type, tuple[Any, int, Any]] = {}  # each one's members, their number, and the methods
+        self._global_hooks = [(hooks, dict(hooks)) for hooks in torch_hooks.global_module_hooks()]
         self.refused = ""  # why the latest frame was refused
 
-    def classes_changed(self) -> bool:
+    def is_stale(self) -> bool:
+        """Whether something has changed that every frame so far may have assumed."""
         for members, count, methods in tuple(self._classes.values()):
             if len(members) != count or not methods <= members.items():
                 return True
-        return False
+        return any(hooks != before for hooks, before in self._global_hooks)
 
     def review(self, guards: Sequence[Any]) -> list[bool]:
         """Dynamo's `guard_filter_fn`. It keeps every guard."""
-        values = list({id(guard.value): guard.value for guard in guards if guard.has_value}.values())
-        if reason := next(filter(None, map(_misread, values)), None) or _identity_test(values):
+        paths = torch_hooks.guarded_values(guards)
+        values = list({id(value): value for value in paths.values()}.values())
+        codes = [
+            code for code in torch_hooks.traced_code() if not code.co_filename.startswith(torch_hooks.TORCH_FOLDER)
+        ]
+        names = {name for code in codes for name in code.co_names}
+        if reason := next(filter(None, (_misread(value, names) for value in values)), None):
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
         for value in values:
-            for base in (value if isinstance(value, type) else type(value)).__mro__:
-                if base not in self._classes and _may_be_patched(base):
-                    methods = {name: member for name, member in vars(base).items() if hasattr(type(member), "__get__")}
-                    self._classes[base] = vars(base), len(vars(base)), methods.items()
+            self._watch(value if isinstance(value, type) else type(value))
+        tests = [*_distinctness(paths), *_signs_and_settings(paths)]
+        if any(bytecode.read(code).catches for code in codes):
+            tests += _absences(paths)
+        torch_hooks.add_guard(guards, [text.format(*places) for text, places in tests], _HELPERS)
         return [True] * len(guards)
+
+    def _watch(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in self._classes and _may_be_patched(base):
+                methods = {name: member for name, member in vars(base).items() if hasattr(type(member), "__get__")}
+                self._classes[base] = vars(base), len(vars(base)), methods.items()
 
 
 def _may_be_patched(kind: type) -> bool:
     if issubclass(kind, torch.fx.GraphModule):  # editing its graph replaces its `forward`
         return "forward" in vars(kind)
     in_python = kind.__flags__ & 512 and not issubclass(kind, torch.Tensor)
-    return bool(in_python) and str(kind.__module__).partition(".")[0] not in (
-        "torch",
-        "nvprims",
-        "typing",
-        "abc",
-        "enum",
-    )
+    return bool(in_python) and str(kind.__module__).partition(".")[0] not in _STEADY_PACKAGES
 
 
-def _is_users(function: Any) -> bool:
+# Tests that Dynamo leaves out
+
+_HELPERS = {"copysign_": math.copysign, "environ_": os.environ, "abc_token_": abc.get_cache_token}
+
+
+def _mutable(paths: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The containers and instances. Of modules, only those that hold no tensor, as Dynamo tells tensors apart."""
+    for path, value in paths.items():
+        if type(value) in _CONTAINERS:
+            if not path.rstrip("']").endswith(_OWNED) and "__builtins" not in path and path != "L['kwargs']":
+                yield path, value
+        elif isinstance(value, torch.nn.Module):
+            if _may_be_patched(type(value)) and next(value.parameters(), None) is None:
+                yield path, value
+        elif not isinstance(value, (type, tuple, enum.Enum)) and (
+            _may_be_patched(type(value)) or type(value) is types.SimpleNamespace
+        ):
+            yield path, value
+
+
+def _distinctness(paths: dict[str, Any]) -> Iterator[Test]:
+    """Dynamo checks that one object is still one, but not that two are still two."""
+    kinds: dict[type, dict[int, str]] = collections.defaultdict(dict)
+    for path, value in _mutable(paths):
+        kinds[type(value)].setdefault(id(value), path)
+    for objects in kinds.values():
+        if len(objects) > 1:
+            yield f"len({{{{{'id({}), ' * len(objects)}}}}})", tuple(objects.values())
+
+
+def _absences(paths: dict[str, Any]) -> Iterator[Test]:
+    """An `except` clause may have learnt that an attribute or a key is missing."""
+    for path, value in _mutable(paths):
+        if isinstance(value, dict):
+            yield "len({})", (path,)
+        elif hasattr(value, "__dict__"):
+            yield "len(vars({}))", (path,)
+
+
+def _signs_and_settings(paths: dict[str, Any]) -> Iterator[Test]:
+    for path, value in paths.items():
+        if type(value) is float and value == 0:
+            yield "copysign_(1, {})", (path,)
+        elif value is os.getenv:
+            yield "environ_._data.copy()", ()
+        elif type(value) is abc.ABCMeta and _is_users(value):  # a class may be registered with it later
+            yield "abc_token_()", ()
+
+
+# What Dynamo models wrongly
+
+
+def _is_users(value: Any) -> bool:
     """Installed packages are written with Dynamo's ways in mind, and use these idioms harmlessly."""
-    code = getattr(function, "__code__", function)
-    return isinstance(code, types.CodeType) and not (
-        "-packages" in code.co_filename or code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen"))
-    )
+    if isinstance(value, type):
+        file = getattr(sys.modules.get(value.__module__), "__file__", None) or ""
+    else:
+        file = getattr(getattr(value, "__code__", None), "co_filename", "<frozen")
+    return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
 
 
-def _misread(value: Any) -> str | None:
+def _misread(value: Any, names: set[str]) -> str | None:
+    """`names` has the globals and attributes that the frame's code names."""
     kind = type(value)
-    if kind is _CACHED and _is_users(value.__wrapped__) and _reads_state(value.__wrapped__):
-        return f"the cache of {value.__wrapped__.__qualname__}"
+    for member in _members(value, names):
+        if type(member) is _CACHED and _is_users(member.__wrapped__) and not _is_pure(member.__wrapped__):
+            return f"the cache of {member.__wrapped__.__qualname__}"
     if kind is collections.deque and value.maxlen is not None:
         return "a deque that drops its oldest items"
+    if kind is collections.OrderedDict and value and "move_to_end" in names:
+        return "move_to_end"
     if isinstance(value, random.Random) and value is not random.random.__self__:  # type: ignore[attr-defined]
         return "a generator of Python's random numbers"
     if value is globals:
@@ -89,21 +165,22 @@ def _misread(value: Any) -> str | None:
     return None
 
 
-def _reads_state(function: Any) -> bool:
-    """Dynamo ignores a cache and calls the function, which is the same only if it depends on its arguments alone."""
+def _members(value: Any, names: set[str]) -> list[Any]:
+    """The value, and the members of its class that have these names."""
+    bases = filter(_may_be_patched, type(value).__mro__)
+    return [value, *(vars(base)[name] for base in bases for name in names.intersection(vars(base)))]
+
+
+def _is_from_torch(value: Any) -> bool:
+    return str(value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__).startswith("torch")
+
+
+def _is_pure(function: Any) -> bool:
+    """Dynamo ignores a cache and calls the function. That is the same if it makes plain values of its arguments."""
     try:
         state = State(function, (), {})
     except (Unproven, Untraceable):
-        return True
-    captures = any(type(place.value) in ATOMS and place.name for place in state.places)
-    return captures or len(state.found) > 2 or function.__code__.co_varnames[:1] == ("self",)
-
-
-def _identity_test(values: list[Any]) -> str | None:
-    """Dynamo does not notice when two objects that were distinct have become one."""
-    instances = [value for value in values if not isinstance(value, (type, enum.Enum)) and _may_be_patched(type(value))]
-    if len(set(map(type, instances))) < len(instances):
-        for code in filter(_is_users, torch_hooks.traced_code()):
-            if bytecode.read(code).tests_identity:
-                return f"a test with `is` in {code.co_name}"
-    return None
+        return False
+    reached = [place.value for place in state.places if place.name]
+    reads = any(type(value) in ATOMS or _is_from_torch(value) for value in reached)
+    return not reads and len(state.found) <= 2 and function.__code__.co_varnames[:1] != ("self",)

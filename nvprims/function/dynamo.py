@@ -69,7 +69,7 @@ class Capture:
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
-        if self.blind_spots.classes_changed():
+        if self.blind_spots.is_stale():
             self._start()
         outer = session.ran
         restore = self._configure()

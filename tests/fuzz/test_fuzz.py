@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests.fuzz import python_state
 from tests.fuzz.check import FORCINGS, check
 from tests.fuzz.programs import Program, random_program
 
@@ -24,3 +25,7 @@ def test_the_fields_of_one_accumulator_stay_in_one_kernel(device, executor):
         ((1, 130, 130), "float64", "permuted", 906, False, True),
     ]
     check(Program(inputs, source, 9.0, 2**-23), "mode", "registers", device, executor)
+
+
+def test_random_python_state_is_followed():
+    assert sum(python_state.check(seed, "emulator") > 0 for seed in range(12)) > 8

@@ -4,6 +4,9 @@ import functools
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Function, grad
+
 from tests.nvprims.faults.harness import (
     F16,
     INF,
@@ -21,8 +24,6 @@ from tests.nvprims.faults.harness import (
     train,
     weights,
 )
-from torch import nn
-from torch.autograd import Function, grad
 
 
 @case

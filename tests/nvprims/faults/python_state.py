@@ -5,9 +5,10 @@ import fractions
 import functools
 
 import torch
-from tests.nvprims.faults.harness import Config, nothing, scenario, set_attribute
 from torch import nn
 from torch.nn.utils import parametrizations
+
+from tests.nvprims.faults.harness import Config, nothing, scenario, set_attribute
 
 G = 1.0
 

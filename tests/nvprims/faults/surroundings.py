@@ -5,8 +5,9 @@ import time
 
 import torch
 import torch.nn.functional as F
-from tests.nvprims.faults.harness import agree, assert_same, case, leaf, param, rand
 from torch import nn
+
+from tests.nvprims.faults.harness import agree, assert_same, case, leaf, param, rand
 
 
 def gpu_only(fn):
