@@ -89,7 +89,8 @@ class State:
             value, kind = place.value, type(place.value)
             if kind in ATOMS:
                 place.require_equal()
-            elif kind in _PARTS:  # some are made afresh all the time, so their identity means nothing
+            elif kind in _PARTS or (kind is types.BuiltinMethodType and _is_function_apply(value)):
+                # Some are made afresh all the time, so their identity means nothing.
                 self._parts(place)
             elif kind is tuple:
                 self._sequence(place)
@@ -145,6 +146,7 @@ class State:
         if _is_function_apply(value):
             kind = self._search.keep(Place(place, "{}.__self__", value.__self__))
             kind.require_same()
+            place.require("{0}.__name__ == {1}", "apply")
             self._objects.autograd_function(kind)
         elif type(value) is types.MethodType and type(value.__self__) in allowed.CONTEXTS:
             self._search.add(place, "{}.__self__", value.__self__)
@@ -360,7 +362,9 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _is_function_apply(value: Any) -> bool:
-    return getattr(value, "__func__", None) is vars(torch.autograd.Function)["apply"].__func__
+    kind = getattr(value, "__self__", None)
+    is_function = isinstance(kind, type) and issubclass(kind, torch.autograd.Function)
+    return is_function and value.__name__ == "apply" and value == kind.apply  # type: ignore[union-attr]
 
 
 def _is_namespace(value: Any, name: str) -> bool:

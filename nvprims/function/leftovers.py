@@ -67,6 +67,16 @@ def _computes(op: Any, args: tuple) -> bool:
     return op is not torch.ops.aten.scalar_tensor.default
 
 
+class _Operator:
+    examples = ()  # Dynamo has seen none of its arguments
+
+    def __init__(self, op: Any) -> None:
+        self.__qualname__, self._op = str(op), op
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._op(*args, **kwargs)
+
+
 class _Alone(Entries):
     """One operator as a program of its own. It is called below autograd, which has done its part."""
 
@@ -74,7 +84,7 @@ class _Alone(Entries):
 
     def __init__(self, op: Any, options: Options) -> None:
         super().__init__(options, from_dynamo=True)
-        self._op = op
+        self._op = _Operator(op)
 
     def __call__(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         originals: dict[int, torch.Tensor] = {}

@@ -448,7 +448,10 @@ def float16_exponential_is_never_zero(compile, device):
 @case
 def float_argument_reaches_an_edge(compile, device):
     """dynamic-shapes: a float that has been changing becomes zero, infinite or too large for half precision."""
-    calls = lambda x, *values: [(x, v) for v in (2.0, 3.0, 0.7, *values)]
+
+    def calls(x, *values):
+        return [(x, v) for v in (2.0, 3.0, 0.7, *values)]
+
     each(
         lambda v: sequence(compile, device, *v, may_raise=True),
         {
