@@ -36,7 +36,7 @@ from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
-from refs.tracing.symbolic_calls import with_own_sizes
+from refs.tracing.symbolic_calls import PLAIN_QUERIES, SYMBOLIC_COMPOSITES, with_own_sizes
 from refs.tracing.torch_hooks import pop_mode, push_mode, saving_is_hooked
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 
@@ -344,6 +344,9 @@ class _Operators(Dispatcher):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
+        if op in PLAIN_QUERIES:
+            with torch._C.DisableTorchFunction():
+                return PLAIN_QUERIES[op](*args)
         return self.dispatch(op, args, kwargs or {})
 
     def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -389,5 +392,7 @@ class _Functions(TorchFunctionMode):
             return attention(recorder, args, kwargs)
         if func is torch.nn.functional.one_hot:  # on a proxy, PyTorch's own composition would check no class
             return _one_hot(recorder, *args, **kwargs)
+        if recorder.has_symbols:
+            func = SYMBOLIC_COMPOSITES.get(func, func)
         result = call_function(func, args, kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place

@@ -1,10 +1,16 @@
-"""Which arguments of a call stay symbolic. Sizes do, and other numbers where the ref only computes with them."""
+"""Keeps the sizes in a call symbolic, and other numbers too where the ref only computes with them."""
 
+import math
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from prims.sizes import Symbolic
 from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
 from refs.core.value import convert_leaves
+
+aten = torch.ops.aten
 
 _COMPUTE_WITH_NUMBERS = frozenset(
     """add sub rsub mul div floor_divide remainder fmod eq ne lt le gt ge clamp clamp_min clamp_max where masked_fill
@@ -30,3 +36,23 @@ def with_own_sizes(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple,
 
 def _is_size(kind: str) -> bool:
     return "int" in kind.lower()
+
+
+# What torch's own code asks of a tensor where it can only take plain sizes.
+PLAIN_QUERIES: dict[Any, Callable[[torch.Tensor], Any]] = {
+    aten.size.default: lambda tensor: tuple(map(_specialized, tensor.shape)),
+    aten.stride.default: lambda tensor: tuple(map(_specialized, tensor.stride())),
+    aten.numel.default: lambda tensor: _specialized(tensor.numel()),
+}
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
+    if input.ndim < 3 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return torch.nn.functional.linear(input, weight, bias)
+    *batch, width = input.shape
+    rows = torch.nn.functional.linear(input.reshape(math.prod(batch), width), weight, bias)
+    return aten._unsafe_view(rows, (*batch, rows.shape[1]))
+
+
+# In place of functions that some release of torch composes with plain sizes.
+SYMBOLIC_COMPOSITES: dict[Any, Callable[..., Any]] = {torch.nn.functional.linear: _linear}
