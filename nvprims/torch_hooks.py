@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.utils.dlpack
@@ -363,10 +363,11 @@ runs_whole_graph = torch.autograd._is_checkpoint_valid  # false under `autograd.
 saving_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)  # (pack, unpack), or None
 push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
+forward_mode_is_on = _C._is_fwd_grad_enabled  # applying a Function turns it off
+forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 version_of = _C.TensorBase._version.__get__
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
-_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
 
 
 def will_run(node: Any) -> bool:
@@ -412,48 +413,20 @@ def is_custom(node: Any) -> bool:
     """Whether it belongs to a user's Function. That of a `torch.library` operator comes with calling the operator."""
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         return False
-    return not _is_implicit(node._forward_cls)  # type: ignore[attr-defined]
+    return not is_implicit(node._forward_cls)  # type: ignore[attr-defined]
 
 
-def _is_implicit(function: type) -> bool:
+def is_implicit(function: type) -> bool:
     return function.__name__.startswith("GeneratedBackwardFor") or function.__name__ == "_Computed"
 
 
-def running_functions() -> list[FrameType]:
-    """The frames in which this thread applies a custom Function, outermost first."""
-    if _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # a Function's forward turns that off
-        return []
-    frames = [frame for frame in _frames(sys._getframe(1)) if frame.f_code is _APPLY.__code__]
-    return [frame for frame in reversed(frames) if not _is_implicit(frame.f_locals["cls"])]
-
-
-class Application(NamedTuple):
-    kind: type
-    function: Callable[..., Any]
-    args: tuple
-    kwargs: dict[str, Any]
-
-
-def application_in(frame: Any) -> Application:
-    """The call that a frame of `running_functions` stands for."""
-    own, outer = frame.f_locals, frame.f_back.f_locals
-    if type(outer.get("self")).__name__ == "AutogradFunctionApply":  # Dynamo's Function keeps tensors in its closure
-        return Application(
-            own["cls"], outer["self"], (outer["fwd"], outer["bwd"], *outer["fwd_args"]), outer["fwd_kwargs"]
-        )
-    return Application(own["cls"], partial(_APPLY, own["cls"]), own["args"], own["kwargs"])
-
-
-def autocast_around_function() -> list[tuple[str, torch.dtype]]:
-    """From within a dispatch mode: the devices on which the running Function was called under autocast."""
-    devices = {
-        frame.f_locals["device_type"]
-        for frame in _frames(sys._getframe(1))
-        if frame.f_code.co_name == "decorate_fwd" and frame.f_locals.get("autocast_context")  # `custom_fwd` hides it
-    }
-    with _C._RestorePythonTLSSnapshot():
-        devices |= {device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
-    return [(device, torch.get_autocast_dtype(device)) for device in sorted(devices)]
+def call_of_function(kind: type, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple, dict]:
+    """While a Function is being applied to these arguments: what to call, and with what, to apply it again."""
+    if kind.__name__ == "ApplyTemplate":  # Dynamo's Function keeps tensors in its closure
+        for own in (frame.f_locals for frame in _frames(sys._getframe(1))):
+            if type(own.get("self")).__name__ == "AutogradFunctionApply":
+                return own["self"], (own["fwd"], own["bwd"], *own["fwd_args"]), own["fwd_kwargs"]
+    return vars(torch.autograd.Function)["apply"].__get__(None, kind), args, kwargs
 
 
 # Half of a model's calls are these views, and a method parses its arguments in a third of the time.

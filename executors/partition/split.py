@@ -149,6 +149,3 @@ def partition(graph: Graph, outputs: int, cotangents: int, mutated: Collection[N
     saved = [Node(prims.clone, (node, node.spec.strides)) if node in mutated else node for node in saved]
     extra = [node for node in saved if node.prim is not INPUT and node not in forward.outputs]
     return Partition(replace(forward, outputs=[*forward.outputs, *extra]), backward, saved)
-
-
-split = partition

@@ -116,6 +116,8 @@ class Derivation:
         for i, leaf in targets:
             if i in self.gradients and id(leaf) in reached:
                 self._reached_by[i] = self._reached_by.get(i, 0) | self.flow.reaching(reached[id(leaf)])
+        if len(self._results) > 1:
+            self._passed += [(by, recorder.node(self.gradients[i].value)) for i, by in self._reached_by.items()]
 
     def joint(self, forward: Graph, positions: dict[int, int] | None = None) -> Joint:
         """`positions` says where each target's number is among the inputs of `forward`, if not at that number."""

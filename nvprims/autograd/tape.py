@@ -5,7 +5,8 @@ runs none of the user's Python but those Functions. Tensors on it are numbered s
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 import prims
 from nvprims import torch_hooks
+from nvprims.autograd.custom import Application, running_function, watching_functions
 from nvprims.autograd.flow import autograd_nodes
 from prims.graph import PICK, Node, Origin
 from prims.prim import Kind, Prim
@@ -127,15 +129,19 @@ class TapeRecorder(Recorder):
         self._detached_from: dict[int, int] = {}
         self._unique: list[Node] = []
         self._obstacle: str | None = None
-        self._outer_functions = len(torch_hooks.running_functions())
-        self._frame: Any = None  # that of the custom Function which is running
+        self._application: Application | None = None  # of the custom Function which is running
         self._customs: list[Call] = []
         self._custom_numbers: list[int] = []  # at least autograd's number of each one's node, and less than the next's
         self._inner: set[int] = set()  # the slots that were born in a custom Function, and have not been used since
         self._outputs: dict[tuple[int, int], int] = {}
 
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with watching_functions(), super().recording():
+            yield
+
     def release(self) -> None:
-        self._frame = None
+        self._application = None
         super().release()
 
     def start(self, proxy: Proxy, position: int | None) -> None:
@@ -165,10 +171,9 @@ class TapeRecorder(Recorder):
     def call(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not self._taping:
             return super().call(op, args, kwargs)
-        frames = torch_hooks.running_functions()[self._outer_functions :]
-        if frames:
-            return self._call_in_function(frames[0], op, args, kwargs)
-        self._frame = None
+        if (application := running_function()) is not None:
+            return self._call_in_function(application, op, args, kwargs)
+        self._application = None
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
             literal = super().call(op, args, kwargs)
             self._steps.append(Constant(self._slots[id(literal)], self.node(literal.value)))
@@ -196,7 +201,7 @@ class TapeRecorder(Recorder):
         for node in autograd_nodes(results):
             if torch_hooks.is_custom(node):
                 self._custom_behind(node)
-        self._taping, self._frame = False, None
+        self._taping, self._application = False, None
         return Tape(self._starts, self._steps, ends, self._known, self.has_symbols, self._obstacle)
 
     def _run(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any], tracked: bool) -> Any:
@@ -227,12 +232,12 @@ class TapeRecorder(Recorder):
             elif self._births[slot] == len(self._steps):
                 self._untracked[slot] = step
 
-    def _call_in_function(self, frame: Any, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if frame is not self._frame:
-            self._frame = frame
-            kind, function, *arguments = torch_hooks.application_in(frame)
+    def _call_in_function(self, application: Application, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if application is not self._application:
+            self._application = application
+            kind, function, *arguments, autocast = application
             given, keywords = convert_leaves(arguments, torch.Tensor, lambda tensor: self._use(tensor, tracking=True))
-            step = Call(function, given, keywords, False, custom=kind, autocast=torch_hooks.autocast_around_function())
+            step = Call(function, given, keywords, False, custom=kind, autocast=autocast)
             step.slots.append(self._new_slot(None, len(self._steps)))
             self._steps.append(step)
             self._customs.append(step)

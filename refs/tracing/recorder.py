@@ -97,7 +97,6 @@ class Recorder(Tracer):
         self.refusal: str | None = None  # stays set even if the traced code catches the exception
         self.location: str | None = None  # the user's line, where the stack does not show it
         self.in_backward = False
-        self.hides_gradients = False  # whether the graph's own derivative may differ from autograd's
         self.sees_leaves = False  # whether the code could tell which inputs are leaves of autograd's graph
         self.readable: set[Node] = set()  # inputs whose values may be read, and then have to be guarded
         self.read: set[Node] = set()
@@ -106,7 +105,6 @@ class Recorder(Tracer):
         self.variable: tuple[float, Traced] | None = None  # a float that the next call should take as this input
         self.draws: dict[tuple, Node] = {}  # the nodes that use the random generator
         self._reals: dict[int, torch.Tensor] = {}  # by the id of the proxy
-        self._detached: set[Traced] = set()
         self._locations: dict[int | None, str] = {}  # by the number of the forward call
         self._generator_states: list[torch.Tensor] = []  # before the first draw, and after the last
 
@@ -233,16 +231,11 @@ class Recorder(Tracer):
             values, keywords = self._with_variable(values, keywords)
         if (device := keywords.get("device")) is not None and device.type == "cuda" and device.index is None:
             keywords["device"] = torch.device("cuda", torch.cuda.current_device())
-        if not self.in_backward and not self.hides_gradients:
-            untracked = not torch.is_grad_enabled()
-            self.hides_gradients = any(a.value in self._detached or (untracked and a.requires_grad) for a in operands)
         if op is aten._local_scalar_dense.default:
             return to_torch(self.item(values[0]))
         if op is aten.detach.default or op is aten.alias.default:
             value = operands[0].value
             result = Traced(self.node(value), value.storage, value.spec)
-            if op is aten.detach.default and operands[0].requires_grad:
-                self._detached.add(result)
             return self.wrap(result, operands[0].is_inference())
         if (view := _view_of_in_place(op)) is not None:
             if id(operands[0]) in self._reals:
