@@ -97,7 +97,7 @@ def main(arguments=None):
             generated[name], seconds = decode(model, engine, cache, prompt, options.tokens)
         print(f"{name}: {options.prompt}{tokenizer.decode(generated[name])}")
         kernels = len(report.kernels) // (options.tokens - 1)
-        print(f"  {(options.tokens - 1) / seconds:.1f} tokens a second, {kernels} generated kernels a token\n")
+        print(f"  {(options.tokens - 1) / seconds:.4g} tokens a second, {kernels} generated kernels a token\n")
     if DEVICE == "cpu":
         print("The emulator ran the kernels, and its time includes compiling them: it says nothing about a GPU.")
     same = next((i for i, (a, b) in enumerate(zip(*generated.values())) if a != b), None)
