@@ -74,8 +74,8 @@ _TIMM = {
     "vit_tiny_patch16_224": dict(img_size=64, depth=2, embed_dim=48),
     "eva02_tiny_patch14_224": dict(img_size=64, patch_size=16, depth=2, embed_dim=48),
     "swin_tiny_patch4_window7_224": dict(img_size=64, window_size=4, embed_dim=16, depths=(2, 1), num_heads=(2, 4)),
-    "mixer_s16_224": dict(img_size=64, num_blocks=2, embed_dim=32),
-    "poolformer_s12": dict(depths=(1, 1), dims=(16, 32)),
+    "MlpMixer": dict(img_size=64, num_blocks=2, embed_dim=32),
+    "MetaFormer": dict(depths=(1, 1), dims=(16, 32)),
 }
 
 
@@ -115,7 +115,10 @@ def _wav2vec2():
 
 
 def _timm(name):
-    return import_module("timm").create_model(name, num_classes=10, **_TIMM[name]), dict(x=torch.randn(4, 3, 64, 64))
+    """By a model's name, or by its class where the named ones have fixed sizes."""
+    timm = import_module("timm")
+    make = getattr(timm.models, name) if name[0].isupper() else partial(timm.create_model, name)
+    return make(num_classes=10, **_TIMM[name]), dict(x=torch.randn(4, 3, 64, 64))
 
 
 def _diffusers():
