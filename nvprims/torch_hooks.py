@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -42,7 +42,19 @@ def global_module_hooks() -> list[dict]:
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
-    return module._compiled_call_impl is not None
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def is_compiled_module(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` made it."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return isinstance(module, getattr(frames, "OptimizedModule", ()))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
 
 
 def is_updated_view(example: torch.Tensor) -> bool:
@@ -192,6 +204,15 @@ def under_own_mode() -> bool:
     return any(getattr(mode_at(i), "fuses_eagerly", False) for i in range(count_modes()))
 
 
+def own_mode_lifted(unpatched: bool) -> AbstractContextManager | None:
+    """If our own mode is the innermost and lets compiled code run unseen, the context for that.
+
+    Capturing Python also needs torch `unpatched`.
+    """
+    lifted = getattr(mode_at(depth - 1), "lifted", None) if (depth := count_modes()) else None
+    return lifted(unpatched) if lifted else None
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
@@ -245,6 +266,14 @@ def hidden_from_dynamo(function: Any) -> Any:
     return function
 
 
+def skipped_by_dynamo(function: Any) -> Any:
+    """Keeps `torch.compile` from starting a graph at this function, though not at those that it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
@@ -274,13 +303,13 @@ def function_modes() -> list[Any]:
     return [mode.device if type(mode).__name__ == "DeviceContext" else mode for mode in modes]
 
 
-def interception() -> str | None:
-    """What else wants to see each torch call on this thread, if anything does."""
+def interception(own_modes: int = 0) -> str | None:
+    """What else wants to see each torch call on this thread, if anything does, beside that many dispatch modes."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode differentiation"
     if torch._C._get_tracing_state() is not None or torch.compiler.is_exporting():
         return "export"
-    if torch._C._len_torch_dispatch_stack() or not all(type(mode) is torch.device for mode in function_modes()):
+    if count_modes() > own_modes or not all(type(mode) is torch.device for mode in function_modes()):
         return "a torch function or dispatch mode"
     return None
 
@@ -504,7 +533,6 @@ UNDEFERRABLE = [
 # The context in which `torch.cond`, FlexAttention and their like are compiled by Dynamo and then run.
 HIGHER_ORDER_CONTEXT = (_higher_order, "_set_compilation_env")
 MODULE_CALL = (torch.nn.Module, "_compiled_call_impl")  # `__call__` runs it, unless it is None
-BACKWARD_CALL = (torch.autograd, "_engine_run_backward")  # under `backward` and `grad`
 
 
 def dynamo_stance() -> tuple[Any, str] | None:
@@ -518,6 +546,7 @@ def dynamo_is_active() -> bool:
     return _C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
+@skipped_by_dynamo
 def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Runs its hooks and its `forward`."""
     return module._call_impl(*args, **kwargs)

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from executors.events.progress import PROGRESS, on_a_terminal
 from executors.program import Fallback, Program
@@ -13,13 +12,17 @@ from executors.torch_hooks import profiler_span
 log = logging.getLogger("nvprims")
 
 
-class Listener(Protocol):
-    def ran(self, program: Program) -> None: ...
+class Listener:
+    """It ignores whatever a subclass does not take up."""
+
+    def ran(self, program: Program) -> None:
+        """A program is about to run."""
 
     def fell_back(self, fallback: Fallback) -> None:
         """PyTorch ran something outside any program."""
 
-    def traced(self) -> None: ...
+    def traced(self) -> None:
+        """A call was traced."""
 
     def built(self) -> None:
         """A kernel that no cache had was given to a compiler."""

@@ -55,6 +55,9 @@ class Fused(torch.autograd.Function):
     @staticmethod
     @hidden_from_dynamo  # a compiled function may call `backward()`
     def backward(ctx: Any, *arrived: Any) -> tuple:
+        if lifted := torch_hooks.own_mode_lifted(unpatched=False):
+            with lifted:
+                return Fused.backward(ctx, *arrived)
         call, layout = ctx.call, ctx.layout
         if len(call.nodes) == 1:
             gradients = call.differentiate(list(arrived), (), 0 if graph_is_retained() else _ALL, {})

@@ -1,33 +1,50 @@
 """One run of a `with` statement: what it puts in place, and how it takes that away again."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from executors import events
 from executors.options import Options
-from executors.program import Fallback
-from nvprims.deferred.barriers import BARRIERS
+from executors.program import Fallback, Program
+from nvprims import torch_hooks
+from nvprims.deferred import modules
+from nvprims.deferred.barriers import BARRIERS, Lifted
 from nvprims.deferred.interceptor import Interceptor, interceptors
 from nvprims.deferred.interrupts import postpone_interrupts, uninterrupted
-from nvprims.deferred.payoff import Payoff
+from nvprims.deferred.patches import Patches
+from nvprims.deferred.payoff import RESTING, Payoff
 from nvprims.primtorch.modes import run_as_nvprims
 from nvprims.primtorch.skipping import Skips
-from nvprims.torch_hooks import count_modes, mode_at, pop_mode, push_mode
+from nvprims.torch_hooks import backward_task, call_module, count_modes, mode_at, pop_mode, push_mode
 
-_RESTING = Fallback("the calls outside modules", "deferring them saved less than it cost; give min_bytes to insist")
+Log = Callable[[tuple[int, Program | Fallback]], None]  # takes the backward pass, or -1, and what ran in it
 
 
-class Block:
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []  # on this thread, the innermost last
+
+
+_open = _Open()
+
+
+class Block(events.Listener):
     """With a `payoff`, it stops deferring where that does not pay. `log` is told of all that runs."""
 
-    def __init__(
-        self, options: Options, min_bytes: int, skips: Skips, payoff: Payoff | None, log: Callable[[Any], None]
-    ) -> None:
-        self.interceptor = Interceptor(options, min_bytes, skips, log, partial(run_as_nvprims, skips))
-        self.queue, self.log = self.interceptor.queue, log
-        self._skips, self._payoff = skips, payoff
+    def __init__(self, options: Options, min_bytes: int, skips: Skips, payoff: Payoff | None, log: Log) -> None:
+        # Only an operation that is intercepted can be skipped, or be refused at its own line.
+        self._compiles = not (options.strict or skips.names)
+        lifted = Lifted if self._compiles else None
+        self.interceptor = Interceptor(options, min_bytes, skips, payoff, lifted, partial(run_as_nvprims, skips))
+        self.queue = self.interceptor.queue
+        self._options, self._skips, self._payoff, self._log = options, skips, payoff, log
+        self._in_module = self._has_traced = False
         self._undo = ExitStack()
 
     @uninterrupted
@@ -35,14 +52,21 @@ class Block:
         """If it raises, `close` undoes what it has done."""
         undo = self._undo.callback
         postpone_interrupts(undo)
-        if self._payoff is not None and self._payoff.rests():
-            self._rest()
-            return
         for outer in map(mode_at, range(count_modes())):
             if isinstance(outer, Interceptor):
                 outer.queue.flush()
                 outer.paused += 1
                 undo(_resume, outer)
+        for register in (_open.blocks, events.listeners):
+            register.append(self)
+            undo(register.remove, self)
+        if self._compiles:
+            undo(_MODULE_CALLS.release, self)
+            _MODULE_CALLS.hold(self)
+        if self._payoff is not None and self._payoff.rests():
+            self.queue.closed = True
+            events.fell_back(RESTING)
+            return
         if self._skips.names:
             self._undo.enter_context(self._skips)
         undo(self._stop_deferring)
@@ -54,20 +78,8 @@ class Block:
     def close(self) -> None:
         with self._undo:
             self.queue.flush()
-            self._end_round()
-
-    def _end_round(self) -> None:
-        interceptor, queue = self.interceptor, self.queue
-        if self._payoff is None or queue.closed:
-            return
-        if not self._payoff.pays(interceptor.calls, queue.compiles, queue.saved_bytes):
-            events.log.info("the mode stops deferring in a block where that does not pay")
-        interceptor.calls = queue.compiles = queue.saved_bytes = 0
-
-    def _rest(self) -> None:
-        self.queue.closed = True
-        self.log((-1, _RESTING))
-        events.fell_back(_RESTING)
+            if not self.queue.closed:
+                self.interceptor.end_round()
 
     def _stop_deferring(self) -> None:
         try:
@@ -79,6 +91,78 @@ class Block:
                 pop_mode(None)
             BARRIERS.release(self.queue)
 
+    # Modules
+
+    def takes_modules(self) -> bool:
+        """A checkpoint must save the same tensors when it is computed again, which may be outside any block."""
+        if self._in_module or not self._compiles or torch_hooks.dynamo_is_active() or torch_hooks.saving_is_hooked():
+            return False
+        return not torch_hooks.interception(own_modes=len(interceptors()))
+
+    def call(self, module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if modules.is_compiled(module):
+            return self._call_compiled(call_module, module, args, kwargs)
+        forward = modules.forward_of(module, self._options)
+        if forward is None or not modules.works_on(self.interceptor.device_types, module, args, kwargs):
+            return call_module(module, *args, **kwargs)
+        refusal, self._has_traced = forward.refusal, False
+        if not refusal:
+            try:
+                result = self._call_compiled(forward, module, args, kwargs)
+            except modules.Declined as declined:
+                refusal = str(declined)
+            else:
+                forward.review(self._has_traced)
+                return result
+        result = call_module(module, *args, **kwargs)  # a bad call raises here, and says nothing of the next
+        if refusal:
+            forward.refusal = refusal
+            events.fell_back(Fallback(f"the Python of {type(module).__name__}, whose calls are deferred", refusal))
+        return result
+
+    def _call_compiled(self, run: Callable[..., Any], module: torch.nn.Module, args: tuple, kwargs: dict) -> Any:
+        try:
+            self._in_module = True
+            with Lifted(unpatched=True):
+                return run(module, *args, **kwargs)
+        finally:
+            self._in_module = False
+
+    # As a listener
+
+    def ran(self, program: Program) -> None:
+        self._note(program)
+
+    def fell_back(self, fallback: Fallback) -> None:
+        self._note(fallback)
+
+    def traced(self) -> None:
+        self._has_traced |= self in _open.blocks
+
+    def _note(self, event: Program | Fallback) -> None:
+        """Any thread may flush the queue, and autograd's threads work for the innermost block."""
+        if self.queue.flusher == threading.get_ident():
+            self._log((self.queue.task, event))
+            return
+        blocks, task = _open.blocks, backward_task()
+        if blocks[-1] is self if blocks else task >= 0 and not self.interceptor.paused:
+            self._log((task, event))
+
 
 def _resume(interceptor: Interceptor) -> None:
     interceptor.paused -= 1
+
+
+@torch_hooks.skipped_by_dynamo
+def _call_in_block(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What calling any module does, on any thread, while some block is open."""
+    if not is_dynamo_compiling() and _open.blocks and _open.blocks[-1].takes_modules():
+        return _open.blocks[-1].call(module, args, kwargs)
+    return call_module(module, *args, **kwargs)
+
+
+_MODULE_CALLS = Patches(lambda: [(*torch_hooks.MODULE_CALL, _instead_of)])
+
+
+def _instead_of(original: None) -> Callable[..., Any]:
+    return _call_in_block

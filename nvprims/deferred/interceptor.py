@@ -4,6 +4,7 @@ Every operation in the block passes through here, so the usual path is short and
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from nvprims import torch_hooks as hooks
 from nvprims.capture.arguments import find_tensors, key_arguments
 from nvprims.deferred.calls import Call, probe
 from nvprims.deferred.operators import OPERATORS, Operator, Role, describe_operator
+from nvprims.deferred.payoff import LONGEST_ROUND, RESTING, Payoff
 from nvprims.deferred.queue import Queue
 from nvprims.primtorch.skipping import Skips
 from refs.core.dispatch import Dispatcher, by_ref
@@ -27,11 +29,11 @@ CALLS = BoundedCache(16384)
 _DEVICE_TYPES = {"nvprims": ("cuda",), "emulator": ("cpu",), "aten": ("cpu", "cuda")}
 _METADATA, _COMPUTE, _READ = Role.METADATA, Role.COMPUTE, Role.READ
 
-Note = Fallback | tuple[Operator, str]  # the pair stands for a Fallback, which takes longer to make
-
 
 class Interceptor(Dispatcher):
-    """`under_tracing` gets the calls that are made while `make_fx` records."""
+    """`lifted` makes the context in which compiled code runs unseen, if it may. `under_tracing` gets the calls that
+    are made while `make_fx` records.
+    """
 
     supports_higher_order_operators = True
     fuses_eagerly = True  # so a jitted function that runs as eager code under it has not fallen back
@@ -41,17 +43,19 @@ class Interceptor(Dispatcher):
         options: Options,
         min_bytes: int,
         skips: Skips,
-        log: Callable[[Any], None],
+        payoff: Payoff | None,
+        lifted: Callable[[bool], AbstractContextManager] | None,
         under_tracing: Callable[[Any, tuple, dict], Any],
     ) -> None:
         super().__init__()
-        self.queue, self.log, self.under_tracing = Queue(options, log), log, under_tracing
+        self.queue, self.payoff, self.lifted, self.under_tracing = Queue(options), payoff, lifted, under_tracing
         self.refuses = options.refuses
         self.strict, self.min_bytes = options.strict, 0 if options.strict else min_bytes
         self.skips = skips if skips.names else None
         self.device_types = _DEVICE_TYPES[options.executor]
         self.eager_random = not options.strict and (options.numerics == "eager" or min_bytes > 0)
-        self.calls = 0
+        self.calls = 0  # in this round
+        self.resting = False  # whether calls pass straight through, as deferring them has not paid
         self.paused = 0  # by inner modes
 
     @classmethod
@@ -82,7 +86,9 @@ class Interceptor(Dispatcher):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if operator.role is _METADATA:
             return operator.run(*args, **kwargs)
-        if self.paused or self.queue.closed:
+        if self.calls >= LONGEST_ROUND:
+            self.end_round()
+        if self.paused or self.resting or self.queue.closed:
             honour_lazy_bits()
             return operator.run(*args, **kwargs)
         if operator.unversioned:
@@ -90,6 +96,19 @@ class Interceptor(Dispatcher):
         if operator.role is not _COMPUTE:
             return self._run_now(operator, args, kwargs, None, None if operator.role is _READ else operator.left)
         return self.dispatch(op, args, kwargs)
+
+    def end_round(self) -> None:
+        """A long block cannot take its mode off the stack, since a context such as inference mode would put it back."""
+        queue, payoff = self.queue, self.payoff
+        with queue.lock:
+            if payoff is not None and not queue.closed:
+                queue.flush()
+                if self.resting:
+                    events.fell_back(RESTING)
+                    self.resting = payoff.rests()
+                else:
+                    self.resting = not payoff.pays(self.calls, queue.compiles, queue.saved_bytes)
+            self.calls = queue.compiles = queue.saved_bytes = 0
 
     def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator = OPERATORS[id(op)]
@@ -105,13 +124,11 @@ class Interceptor(Dispatcher):
             self._leave(Fallback(op.name(), "a higher-order operator", library=True), allowed=False)
         return op(*args, **kwargs)
 
-    def _leave(self, note: Note, allowed: bool) -> None:
+    def _leave(self, fallback: Fallback, allowed: bool) -> None:
         """Notes a call that PyTorch runs. A strict mode raises, unless the call is `allowed`."""
-        if self.strict and not allowed and self.refuses(as_fallback(note).library):
-            raise _unsupported(note)
-        self.log((hooks.backward_task(), note))
-        if events.listeners:
-            events.fell_back(as_fallback(note))
+        if self.strict and not allowed and self.refuses(fallback.library):
+            raise _unsupported(fallback)
+        events.fell_back(fallback)
 
     def _queue_or_run(self, operator: Operator, function: Ref, args: tuple, kwargs: dict) -> Any:
         try:
@@ -119,9 +136,9 @@ class Interceptor(Dispatcher):
             if floats and (call.refusal or max(map(abs, floats)) > call.largest_float):
                 call, tensors, floats = _find_call(operator, function, args, kwargs, False)
         except (Untraceable, RuntimeError) as reason:  # sparse and nested tensors have no strides to ask for
-            return self._run_now(operator, args, kwargs, None, (operator, str(reason)))
+            return self._run_now(operator, args, kwargs, None, operator.because(str(reason)))
         if self.skips is not None and self.skips.cover(operator.op, call.prim_names):
-            return self._run_now(operator, args, kwargs, tensors, (operator, "it is in skip_ops"), allowed=True)
+            return self._run_now(operator, args, kwargs, tensors, operator.because("it is in skip_ops"), allowed=True)
         if call.refusal is not None:
             allowed = call.raised or call.refusal.reason == "a copy to another device"
             result = self._run_now(operator, args, kwargs, tensors, call.refusal, allowed)
@@ -130,11 +147,11 @@ class Interceptor(Dispatcher):
             return result
         queue = self.queue
         if call.device.type not in self.device_types:
-            note = None if call.on_host_scalars else (operator, "the executor has no kernels for its device")
+            note = None if call.on_host_scalars else operator.because("the executor has no kernels for its device")
         elif call.seeds and (_is_capturing(call.device) or (self.eager_random and not _draws_as_eager(call))):
-            return self._run_now(operator, args, kwargs, tensors, (operator, "it must draw as eager does"), True)
+            return self._run_now(operator, args, kwargs, tensors, operator.because("it must draw as eager does"), True)
         elif call.written and not self.strict and _overlaps(call, tensors):
-            note = (operator, "it writes to memory that it also reaches through another view")
+            note = operator.because("it writes to memory that it also reaches through another view")
         else:
             with queue.lock:
                 if queue.stream is not None:
@@ -143,7 +160,7 @@ class Interceptor(Dispatcher):
                     queue.record and operator.joins and queue.blocks(tensors, operator.writes)
                 ):
                     return queue.add(call, tensors, floats)
-            note = (operator, "its work is under min_bytes")
+            note = operator.because("its work is under min_bytes")
         return self._run_now(operator, args, kwargs, tensors, note)
 
     def _run_now(
@@ -152,7 +169,7 @@ class Interceptor(Dispatcher):
         args: tuple,
         kwargs: dict,
         tensors: list[torch.Tensor] | None,
-        note: Note | None,
+        note: Fallback | None,
         allowed: bool = False,
     ) -> Any:
         if note is not None:
@@ -180,12 +197,7 @@ def interceptors() -> list[Interceptor]:
     return found
 
 
-def as_fallback(note: Note) -> Fallback:
-    return note if isinstance(note, Fallback) else Fallback(str(note[0].op), note[1])
-
-
-def _unsupported(note: Note) -> Unsupported:
-    fallback = as_fallback(note)
+def _unsupported(fallback: Fallback) -> Unsupported:
     return Unsupported(f"strict mode would have to leave {fallback.operation} to PyTorch: {fallback.reason}")
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from executors.options import ExecutorName, Numerics, Strictness, parse_options
 from executors.program import Program
 from nvprims.deferred.block import Block
-from nvprims.deferred.interceptor import as_fallback
 from nvprims.deferred.interrupts import uninterrupted
 from nvprims.deferred.payoff import payoff_at
 from nvprims.primtorch.skipping import Skips
@@ -23,11 +22,13 @@ MAX_LOG = 100_000
 class TorchRefsNvfuserMode:
     """Fuses the eager code inside the block, `backward()` and optimizer steps included.
 
-    Operations return ordinary tensors at once, and fused kernels fill them before anything reads them. A call that
-    reads and writes fewer than `min_bytes` in all runs eagerly, unless it uses a deferred result. If it is not given,
-    it is 8 MiB, and a long block whose fusion does not pay runs eagerly from its third run on. `skip_ops` names
-    calls to leave to PyTorch, such as `"torch.sin"`, `"aten.sin.default"` or `"prims.sin.default"`. With `strict`,
-    any other call that kernels cannot compute raises `Unsupported`. `numerics="eager"` rounds after every operation.
+    A module's call is compiled as by `jit`. Other operations return ordinary tensors at once, and fused kernels fill
+    them before anything reads them. One that reads and writes fewer than `min_bytes` in all runs eagerly, unless it
+    uses a deferred result. If that is not given, it is 8 MiB, and where deferring does not pay only modules are fused.
+
+    `skip_ops` names calls to leave to PyTorch, such as `"torch.sin"`, `"aten.sin.default"` or `"prims.sin.default"`.
+    With `strict`, any other call that kernels cannot compute raises `Unsupported`. Under either, a module's operations
+    are deferred like the rest. `numerics` and `cuda_graphs` are as for `jit`.
 
     Around `make_fx`, it records fusible operations as `torch.ops.nvprims` ones.
     """
@@ -39,9 +40,10 @@ class TorchRefsNvfuserMode:
         executor: ExecutorName = "nvprims",
         min_bytes: int | None = None,
         numerics: Numerics = "default",
+        cuda_graphs: bool | None = None,
     ) -> None:
         # A checkpoint may be computed again outside the block, where eager draws the masks.
-        self._options = replace(parse_options(executor, strict, numerics), eager_masks=True)
+        self._options = replace(parse_options(executor, strict, numerics, cuda_graphs=cuda_graphs), eager_masks=True)
         self._judges = min_bytes is None and self._options.executor == "nvprims" and not self._options.strict
         min_bytes = MIN_BYTES if min_bytes is None else min_bytes
         if isinstance(min_bytes, bool) or not isinstance(min_bytes, (int, float)) or not min_bytes >= 0:
@@ -60,7 +62,7 @@ class TorchRefsNvfuserMode:
             if isinstance(event, Program):
                 half.add(event.graph, event)
             else:
-                half.fallbacks.append(as_fallback(event))
+                half.fallbacks.append(event)
         return report
 
     def flush(self) -> None:

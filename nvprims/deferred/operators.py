@@ -1,5 +1,6 @@
 """What the mode knows of an operator from its schema alone."""
 
+import functools
 from enum import Enum, auto
 
 import torch
@@ -54,6 +55,12 @@ class Operator:
         self.unversioned = self.foreach and name.endswith("_")  # their kernels bump the versions
         library = self.role is Role.LIBRARY
         self.left = Fallback(str(op), "a library call" if library else "it has no ref", library=library)
+
+    def because(self, reason: str) -> Fallback:
+        return _fallback(self.left.operation, reason)
+
+
+_fallback = functools.lru_cache(maxsize=1024)(Fallback)  # a lookup is quicker than making one
 
 
 OPERATORS: dict[int, Operator] = {}  # by id, as an overload's hash is computed in Python. Each keeps its overload alive

@@ -2,17 +2,23 @@
 
 Each intercepted call costs the host tens of microseconds. Where fusion saves little beside that, the GPU waits, and
 the block is slower than in eager. Only counts decide, and never a clock, so a program runs the same way every time.
+A round is one run of the block, or a stretch of a long one. Modules are compiled whatever is decided here.
 """
 
 from typing import Any
 
+from executors import events
 from executors.cache import BoundedCache
+from executors.program import Fallback
 
+RESTING = Fallback("the calls outside modules", "deferring them saved less than it cost; give min_bytes to insist")
+
+LONGEST_ROUND = 4096  # calls, which is more than a training step makes outside its modules
 FEW_CALLS = 16  # a round of fewer has little to lose
 BYTES_PER_CALL = 24 << 20  # that fusion must save. An H100 moves them in 8 µs, which is all that resting can lose
 CALLS_PER_COMPILE = 256  # that cost as much as tracing and planning a few new calls
 POOR_ROUNDS = 3  # in a row. The first two of a training loop have to compile
-REST = 200  # runs of the block, before deferring is tried again
+REST = 200  # rounds, before deferring is tried again
 
 
 class Payoff:
@@ -22,7 +28,7 @@ class Payoff:
         self._poor_rounds = self._rest = 0
 
     def rests(self) -> bool:
-        """Whether the run that begins now should defer nothing."""
+        """Whether the round that begins now should defer nothing."""
         resting, self._rest = self._rest > 0, max(0, self._rest - 1)
         return resting
 
@@ -34,6 +40,7 @@ class Payoff:
         if self._poor_rounds < POOR_ROUNDS:
             return True
         self._poor_rounds, self._rest = 0, REST
+        events.log.info("the mode stops deferring in a block where that does not pay")
         return False
 
 

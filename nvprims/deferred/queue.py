@@ -6,7 +6,7 @@ and no kernel writes it. Memory is followed by storage, so views need no record.
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import ref as weak
 
@@ -16,7 +16,7 @@ import prims
 from executors import events
 from executors.cache import BoundedCache
 from executors.options import Options
-from executors.program import Fallback, Program, Unsupported
+from executors.program import Unsupported
 from nvprims import torch_hooks as hooks
 from nvprims.deferred.batch import Batch, FusedBatch, fuse, run_unfused, salvage
 from nvprims.deferred.calls import Call, host_scalar
@@ -47,14 +47,15 @@ class Buffer:
 
 
 class Queue:
-    """Autograd's threads share it, so hold `lock` to use it. `log` is told of each program that runs."""
+    """Autograd's threads share it, so hold `lock` to use it."""
 
-    def __init__(self, options: Options, log: Callable[[tuple[int, Program | Fallback]], None]) -> None:
-        self.options, self.log, self.lock = options, log, threading.RLock()
+    def __init__(self, options: Options) -> None:
+        self.options, self.lock = options, threading.RLock()
         self.thread = threading.get_ident()  # that opened it
+        self.flusher: int | None = None  # the thread that is running its calls now
         self.closed = False  # whether calls should run at once from now on
         self.saved_bytes = 0  # of memory traffic, against eager's
-        self.flushes = self.compiles = 0
+        self.compiles = 0
         self.device: Any = None
         self.stream: Any = None
         self.task = -1  # the backward pass that made the last call, if any
@@ -179,14 +180,20 @@ class Queue:
             batch, stream = Batch(self.record, self.inputs, self.placement, live), self.stream
             self._clear()
             self.stream = None
-            self.flushes += 1
-            if stream is None or current_stream(stream[1]) == stream:
-                unobserved(self._run, batch)
-                return
-            own = torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
-            with torch.cuda.stream(own):
-                unobserved(self._run, batch)
-            torch.cuda.current_stream(own.device).wait_stream(own)  # any event recorded for this came too early
+            try:
+                self.flusher = threading.get_ident()
+                self._run_on(stream, batch)
+            finally:
+                self.flusher = None
+
+    def _run_on(self, stream: Any, batch: Batch) -> None:
+        if stream is None or current_stream(stream[1]) == stream:
+            unobserved(self._run, batch)
+            return
+        own = torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
+        with torch.cuda.stream(own):
+            unobserved(self._run, batch)
+        torch.cuda.current_stream(own.device).wait_stream(own)  # any event recorded for this came too early
 
     def _run(self, batch: Batch) -> None:
         """The calls have returned, so their results are owed whatever goes wrong."""
@@ -197,11 +204,9 @@ class Queue:
             raise
         if isinstance(fused, str):
             run_unfused(batch)
-            for fallback in [Fallback(str(call.operator.op), fused) for call in batch.calls]:
-                self.log((self.task, fallback))
-                events.fell_back(fallback)
+            for call in batch.calls:
+                events.fell_back(call.operator.because(fused))
             return
-        self.log((self.task, fused.program))
         self.saved_bytes += fused.saved_bytes
         try:
             fused.run(batch)

@@ -95,6 +95,9 @@ class Jitted(Entries, Transparent, Generic[P, R]):
         fn: Any = self.__wrapped__
         if current_recorder() is not None:
             return fn(*args, **kwargs)
+        if lifted := torch_hooks.own_mode_lifted(unpatched=True):
+            with lifted:
+                return self._search(args, kwargs, out)
         self._graphs = []
         if other := torch_hooks.interception():
             self._forget_latest(fallbacks.intercepted(fallbacks.name_of(fn), other, self._options, self._heard))
@@ -140,7 +143,7 @@ class Jitted(Entries, Transparent, Generic[P, R]):
             refused = self._capture.blind_spots.refused
             if not graphs:
                 reason = refused or f"{reason}, and Dynamo captured no graph"
-                self._forget_latest(fallbacks.ran_eagerly(fallbacks.name_of(fn), reason, self._heard))
+                self._note_eager(reason, warns=True)
             elif refused:
                 fallbacks.warn(Fallback(f"a part of {fallbacks.name_of(fn)}", refused), self._heard)
             return result
@@ -150,9 +153,12 @@ class Jitted(Entries, Transparent, Generic[P, R]):
         if self._options.strict and warns:
             raise Unsupported(f"a strict run cannot be traced: {reason}")
         result = self.__wrapped__(*args, **kwargs)  # a bad call raises eager's error here, and is no fallback
+        self._note_eager(reason, warns)
+        return result
+
+    def _note_eager(self, reason: str, warns: bool) -> None:
         name = fallbacks.name_of(self.__wrapped__)
         self._forget_latest(fallbacks.ran_eagerly(name, reason, self._heard if warns else None))
-        return result
 
     def bound_to(self, fn: Callable[P, R]) -> "Jitted[P, R]":
         """For a like function, such as a replica's `forward`. It shares the entries, whose guards look at it."""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,18 +15,18 @@ def _run_graph(gm: torch.fx.GraphModule, *args: Any) -> Any:
     return gm(*args)
 
 
-@functools.cache
-def _graph_runner(options: Options) -> Jitted:
-    """The graph is its argument, so its bounded cache keeps neither a graph nor a graph's tensors alive."""
-    return Jitted(_run_graph, options)
+# A runner takes its graph as an argument, so it keeps neither that nor its tensors alive.
+_RUNNERS: WeakKeyDictionary[torch.fx.GraphModule, dict[Options, Jitted]] = WeakKeyDictionary()
 
 
 def execute(gm: torch.fx.GraphModule, args: tuple, executor: str, parameters: Mapping[str, Any]) -> Any:
     options = parse_options(executor)
     if not isinstance(gm, torch.fx.GraphModule):
         raise TypeError(f"execute takes a GraphModule, as make_fx returns, not a {type(gm).__name__}")
-    cached = parameters.get("use_python_fusion_cache", True)
-    return (_graph_runner(options) if cached else Jitted(_run_graph, options))(gm, *args)
+    runners = _RUNNERS.setdefault(gm, {}) if parameters.get("use_python_fusion_cache", True) else {}
+    if options not in runners:
+        runners[options] = Jitted(_run_graph, options)
+    return runners[options](gm, *args)
 
 
 def make_traced(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from nvprims.reporting.report import Pass, Report
 from nvprims.torch_hooks import backward_task
 
 
-class _Recording:
+class _Recording(events.Listener):
     """A listener that fills a report. Autograd's threads and the kernels' builders call it too."""
 
     def __init__(self) -> None:

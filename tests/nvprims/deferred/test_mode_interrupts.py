@@ -30,11 +30,11 @@ def raise_at_once():
 
 
 def once_before(monkeypatch, owner, name, interrupt):
-    function = getattr(owner, name)
+    function, pending = getattr(owner, name), [interrupt]
 
     def interrupted(*args, **kwargs):
-        monkeypatch.setattr(owner, name, function)
-        interrupt()
+        if pending:
+            pending.pop()()
         return function(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, interrupted)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nvprims
-from nvprims.deferred import payoff
+from nvprims.deferred import interceptor, payoff
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,30 @@ def test_only_a_long_block_with_the_default_threshold_rests(calls, options, expe
 def test_a_block_is_tried_again_after_its_rest(monkeypatch):
     monkeypatch.setattr(payoff, "REST", 2)
     assert [rests(torch.zeros(4), 30) for _ in range(6)] == [False, False, False, True, True, False]
+
+
+def test_a_long_block_rests_and_tries_again_without_ending(monkeypatch, device):
+    monkeypatch.setattr(interceptor, "LONGEST_ROUND", 20)
+    monkeypatch.setattr(payoff, "REST", 1)
+    y = torch.zeros(4, device=device)
+    with nvprims.TorchRefsNvfuserMode() as mode:
+        for _ in range(115):
+            y = y + 1
+    resting = [fallback is payoff.RESTING for fallback in mode.report.fallbacks]
+    assert y.tolist() == [115] * 4
+    assert resting == [False] * 59 + [True] * 2 + [False] * 16
+
+
+def test_modules_are_compiled_while_the_block_rests(device, executor, monkeypatch):
+    monkeypatch.setattr(payoff.Payoff, "rests", lambda self: True)
+    model, x = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Tanh()), torch.randn(8, device=device, requires_grad=True)
+    mode = nvprims.TorchRefsNvfuserMode(executor=executor)
+    mode._judges = True  # as it does on a GPU
+    with mode:
+        assert not torch._C._len_torch_dispatch_stack()
+        gradient = torch.autograd.grad(model(x).sum(), x)
+    torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x))
+    assert (len(mode.report.forward.kernels), len(mode.report.backward.kernels)) == (1, 1)
 
 
 def test_compiling_in_every_round_does_not_pay():

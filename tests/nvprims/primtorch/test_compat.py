@@ -227,4 +227,4 @@ def test_execute_fuses_a_graph_with_symbolic_shapes(x, executor):
     gm = make_fx(lambda a: a.sin().view(a.shape[0], -1), tracing_mode="symbolic")(x)
     for a in (x, x[:2]):
         assert_close(executors.execute(gm, a, executor=executor), a.sin().flatten(1))
-        assert nvprims.primtorch.execute._graph_runner(parse_options(executor)).report.kernels
+        assert nvprims.primtorch.execute._RUNNERS[gm][parse_options(executor)].report.kernels
