@@ -10,7 +10,7 @@ from executors.torch_hooks import argument_names
 from prims.graph import Node
 
 MAX_QUERIES = 16
-_MAX_HEAD = 256
+_WIDEST_HEAD = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 128}  # that the registers hold
 
 
 class Attention(NamedTuple):
@@ -30,12 +30,12 @@ def as_attention(call: Node) -> Attention | None:
     named = dict(zip(argument_names(operator), args)) | dict(keywords)
     query, key, value = args[:3]
     bias = named.get("attn_bias", named.get("attn_mask"))
-    if named.get("dropout_p") or named.get("is_causal") or query.dtype not in (torch.bfloat16, torch.float16):
+    if named.get("dropout_p") or named.get("is_causal") or query.dtype not in _WIDEST_HEAD:
         return None
     if not all(len(a.shape) == 4 and a.dtype is query.dtype and a.numel for a in (query, key, value)):
         return None
     batch, heads, queries, width = query.shape
-    if queries > MAX_QUERIES or any(a.shape[3] % 16 or a.shape[3] > _MAX_HEAD for a in (query, value)):
+    if queries > MAX_QUERIES or any(a.shape[3] % 16 or a.shape[3] > _WIDEST_HEAD[a.dtype] for a in (query, value)):
         return None
     if key.shape[:3] != value.shape[:3] or (key.shape[0], key.shape[3]) != (batch, width) or heads % key.shape[1]:
         return None

@@ -23,8 +23,8 @@ from executors.lowering.index import ZERO, Index, linear
 from executors.lowering.terms import Term
 from executors.products.appends import Append, read_in_place, reads_written
 from executors.products.attention_calls import MAX_QUERIES, as_attention
-from executors.products.fetches import Unpacker, pairs
-from executors.products.templates import WARP, Declined, Draft, Grid, fits_alone, variable
+from executors.products.fetches import WIDEST, Unpacker, pairs
+from executors.products.templates import WARP, Declined, Draft, Grid, fits_alone, has_tensor_cores, variable
 from prims.graph import INPUT, Node
 
 _TILE = 8  # rows in half a tile, and its columns
@@ -49,18 +49,12 @@ class Tuning:
 TUNING = Tuning()
 
 
-def _spread(width: int, lanes: int, lane: Index) -> list[Index]:
-    """A lane's share of a head's positions, in stretches of up to 16 bytes that lie beside the next lane's."""
-    stretch = gcd(width // lanes, 8)
-    return [lane * stretch + (i // stretch * lanes * stretch + i % stretch) for i in range(width // lanes)]
-
-
 class _Attention:
     def __init__(self, draft: Draft) -> None:
         (call,) = (node for node in draft.graph.nodes if node.prim is prims.attention)
         attention = as_attention(call)
         assert attention is not None
-        if draft.properties.capability < (8, 0):
+        if not has_tensor_cores(attention.query.dtype, draft.properties):
             raise Declined("the device lacks these tensor-core instructions")
         self.draft, self.attention, self.dtype = draft, attention, attention.query.dtype
         self.batches, self.heads, self.queries, self.key_width = attention.query.shape
@@ -77,6 +71,11 @@ class _Attention:
             raise Declined("its queries or its mask come from a cache that it changes")
         reads, block_axes = [*self.key_terms, *self.value_terms], self.batch.axes | self.group.axes
         self.appends = [Append(draft, *found, reads, block_axes, WARP * self.warps) for found in scatters]
+
+    def _spread(self, width: int, name: str, lanes: int) -> list[Index]:
+        """A lane's share of a head's positions, in stretches of up to 16 bytes that lie beside the next lane's."""
+        lane, stretch = variable(name, lanes), gcd(width // lanes, WIDEST // self.dtype.itemsize)
+        return [lane * stretch + (i // stretch * lanes * stretch + i % stretch) for i in range(width // lanes)]
 
     def _cached(self, node: Node, head: Index, key: Index, position: Index) -> Term:
         return self.draft.lowering.value(node, (self.batch, head // (self.heads // node.shape[1]), key, position))
@@ -97,7 +96,9 @@ class _Attention:
 
     def _divide_keys(self) -> None:
         properties = self.draft.properties
-        self.chunk = 32 if max(self.key_width, self.value_width) <= TUNING.long_chunk_width else 16
+        # A float32 takes the registers of three halves.
+        width = max(self.key_width, self.value_width) * (3 if self.dtype is torch.float32 else 1)
+        self.chunk = 32 if width <= TUNING.long_chunk_width else 16
         self.chunks = -(-self.length // self.chunk)
         clusters, self.cluster = self.batches * self.groups, 1
         while self.cluster < properties.max_cluster and 2 * self.cluster * clusters <= properties.multiprocessors:
@@ -108,7 +109,7 @@ class _Attention:
             self.cluster *= 2
         self.blocks = clusters * self.cluster
         is_lone = fits_alone(self.blocks, self.cluster, properties)
-        is_lean = max(self.key_width, self.value_width) * len(self.halves) <= TUNING.widest_lean_head
+        is_lean = width * len(self.halves) <= TUNING.widest_lean_head
         self.warps = TUNING.lone_warps if is_lone and is_lean else TUNING.warps
         self.blocks_per_sm = 2 if is_lean and not is_lone else 1
         while self.warps > TUNING.least_warps and self.cluster * self.warps >= 2 * self.chunks:
@@ -138,11 +139,11 @@ class _Attention:
     def _lower(self) -> None:
         draft, attention, head = self.draft, self.attention, self.group * self.members
         rows = [variable(f"row{half}", self.rows) for half in self.halves]
-        depths = _spread(self.key_width, 4, variable("t", 4))
+        depths = self._spread(self.key_width, "t", 4)
         self.query_terms = [[draft.lowering.value(attention.query, (*self._row(r), d)) for d in depths] for r in rows]
         self.key_terms = [self._cached(attention.key, head, variable("key", self.length), d) for d in depths]
         two_keys = [variable(name, self.length) for name in ("even", "odd")]
-        columns = _spread(self.value_width, _TILE, variable("g", _TILE))
+        columns = self._spread(self.value_width, "g", _TILE)
         self.value_terms = [self._cached(attention.value, head, key, d) for d in columns for key in two_keys]
         self.bias_terms = [self._bias(row, key) for row in rows for key in two_keys] if attention.bias else []
         self.tiles = self.chunk // _TILE
@@ -263,7 +264,7 @@ class _Attention:
         with self._each_tile():
             inner = self.bias_fetches.arrived(self.key_fetches.arrived(scope, "i"), "i")
             keys = pairs(inner, self.key_terms, self.dtype)
-            upper, lower = (*queries, ["0"] * len(keys))[:2]
+            upper, lower = (*queries, ["{}"] * len(keys))[:2]
             for i in range(0, len(keys), 2):
                 self._mma("scores[i]", upper[i], lower[i], upper[i + 1], lower[i + 1], keys[i], keys[i + 1])
             for i in range(2 * len(self.halves)):
@@ -273,7 +274,7 @@ class _Attention:
                     score = f"{is_key} ? {score} : nv::minus_infinity()"
                 draft.line(f"scores[i][{i}] = {score};")
         self._weigh_scores()
-        draft.line(f"unsigned values[{self.tiles}][{self.value_width // _TILE}];")
+        draft.line(f"nv::Pair<{STORAGE[self.dtype]}> values[{self.tiles}][{self.value_width // _TILE}];")
         with self._each_tile():
             for column, word in enumerate(pairs(self.value_fetches.arrived(scope, "i"), self.value_terms, self.dtype)):
                 draft.line(f"values[i][{column}] = {word};")
@@ -285,7 +286,7 @@ class _Attention:
     def _weigh_scores(self) -> None:
         """Raises each row's peak to this chunk's, rescales what it has summed, and turns the scores into weights."""
         draft, line = self.draft, self.draft.line
-        line(f"unsigned weights[{self.tiles}][{len(self.halves)}];")
+        line(f"nv::Pair<{STORAGE[self.dtype]}> weights[{self.tiles}][{len(self.halves)}];")
         with draft.loop("half", len(self.halves)):
             line("float top = peak[half];")
             with draft.loop("i", 2 * self.tiles):
@@ -315,7 +316,7 @@ class _Attention:
                 draft.define(row=f"{_TILE} * half + 2 * t + i")
                 with draft.only_if(f"row < {self.rows}"):
                     line(f"float* const record = of_warps + (warp * {self.rows} + row) * {pitch};")
-                    for n, column in enumerate(_spread(width, _TILE, variable("g", _TILE))):
+                    for n, column in enumerate(self._spread(width, "g", _TILE)):
                         line(f"record[{scope.show(column)}] = sums[half][{n // 2}][{n % 2 * 2} + i];")
         line("nv::sync_block();")
         source, blocks, warps = "of_warps", 1, self.warps

@@ -13,11 +13,6 @@ from executors.products.attention_calls import as_attention
 from executors.products.attention_kernel import write_attention
 from executors.products.regions import Region, Surroundings, is_fixed
 from prims.graph import Node, Update, ancestors
-from prims.prim import Kind
-
-
-def _elementwise(node: Node) -> bool:
-    return node.prim.kind is not Kind.REDUCTION
 
 
 class AttentionFinder:
@@ -25,25 +20,26 @@ class AttentionFinder:
         self.around, self.options = around, options
 
     @cached_property
-    def _appends(self) -> dict[Node, tuple[Update, Node]]:
-        """The updates that only set some elements of an input, with their scatters, by the root of the new value."""
+    def _appends(self) -> dict[Node, Update]:
+        """The updates that only set some elements of an input, by their scatters."""
         graph = self.around.graph
         found = scatters_in_place(graph, {}) if graph.updates and not self.options.deterministic else {}
         return {
-            update.value.root: (update, scatter)
+            scatter: update
             for update, scatter in found.items()
             if scatter.args[3] == "set" and all(map(self.around.can_read, scatter.operands)) and is_fixed(scatter.spec)
         }
 
     def visit(self, call: Node) -> None:
-        around, picks = self.around, self.around.users[call]
-        if as_attention(call) is None or [pick.args[1] for pick in picks] != [0]:  # backward would want the others
+        around, picks, attention = self.around, self.around.users[call], as_attention(call)
+        if attention is None or [pick.args[1] for pick in picks] != [0]:  # backward would want the others
             return
         if not all(map(around.can_read, call.operands)):
             return
-        inside = {call, picks[0], *around.take_in(call.operands, [call], _elementwise)}
+        inside = {call, picks[0], *around.take_in(call.operands, [call])}
+        inside |= around.decoding(attention.key, call) | around.decoding(attention.value, call)
         plain = Region([call], inside, picks)
-        appends = [self._appends[a] for a in plain.operands if a in self._appends]
+        appends = [(self._appends[a], a) for a in plain.operands if a in self._appends]
         appends = [(update, scatter) for update, scatter in appends if self._feeds_only(update, scatter, inside, call)]
         if not (appends and around.try_region(self._with_appends(plain, appends), write_attention)):
             around.try_region(plain, write_attention)
@@ -65,7 +61,7 @@ class AttentionFinder:
             chains |= _copies(update.value, scatter) | (_copies(scatter.args[0], update.target) - {update.target})
         wanted = [a for _, scatter in appends for a in scatter.operands[1:]]
         inside = plain.inside | chains
-        inside |= self.around.take_in([*plain.calls[0].operands, *wanted], {*plain.calls, *chains}, _elementwise)
+        inside |= self.around.take_in([*plain.calls[0].operands, *wanted], {*plain.calls, *chains})
         return Region(plain.calls, inside, plain.results, [update for update, _ in appends])
 
 

@@ -72,11 +72,12 @@ class Unpacker(Scope):
         return self.names[term]
 
     def pair(self, low: Term, high: Term, dtype: torch.dtype) -> str:
-        """A word that holds two terms of a 16-bit dtype, as the tensor cores take them."""
-        text = self._in_pairs(low, high, dtype)
+        """Two terms of that dtype, as the tensor cores take them."""
+        text = self._in_pairs(low, high, dtype) if dtype.itemsize == 2 else None
         if text is None:
-            text = f"nv::pair_of<{STORAGE[dtype]}>({self.name(_unrounded(low))}, {self.name(_unrounded(high))})"
-        return text if text.endswith("]") else self.define("unsigned", "pair", text)
+            low, high = map(_unrounded, (low, high))
+            text = f"nv::pair_of<{STORAGE[dtype]}>({self.name(low)}, {self.name(high)})"
+        return text if text.endswith("]") else self.define("auto", "pair", text)
 
     def _in_pairs(self, low: Term, high: Term, dtype: torch.dtype) -> str | None:
         """An expression that works on both halves at once and rounds as eager does, if there is one."""

@@ -19,7 +19,7 @@ from executors.products import tiling as tuned
 from executors.products.fetches import Unpacker, pairs
 from executors.products.matmuls import Matmul, as_matmul
 from executors.products.rows import LoadedRows, StagedRows, as_float, matrix_point, needs_work, or_else
-from executors.products.templates import WARP, Declined, Draft, Grid, variable
+from executors.products.templates import WARP, Declined, Draft, Grid, has_tensor_cores, variable
 from executors.products.tiling import LANES_ACROSS, LANES_DEEP, Sharing, choose_sharing, choose_tiling, find_storage
 from executors.scheduling.heuristics import ceil_power
 from prims.graph import PICK, Node, ancestors
@@ -78,7 +78,7 @@ class _Section:
         self.matmuls = list(results.totals.values())
         self.matmul = matmul = self.matmuls[0]
         self.dtype = matmul.rows.dtype
-        self.on_tensor_cores = self.dtype is not torch.float32 and draft.properties.capability >= (8, 0)
+        self.on_tensor_cores = self.dtype is not torch.float32 and has_tensor_cores(self.dtype, draft.properties)
         # CUDA cores take one row at a time, and its loads would wait behind those of the weights.
         most_staged = tuned.TUNING.tensor_staged_bytes if self.on_tensor_cores else tuned.TUNING.staged_bytes
         self.staged = needs_work(matmul.rows) or 4 * ceil_power(matmul.count) * matmul.depth <= most_staged

@@ -13,7 +13,7 @@ import torch
 import prims
 from executors.products.matmuls import Matmul, as_matmul
 from executors.products.product_kernel import write_products
-from executors.products.regions import Region, Surroundings, is_fixed, is_free
+from executors.products.regions import Region, Surroundings, is_elementwise, is_fixed, is_free
 from executors.products.rows import ROW_REDUCTIONS
 from prims.graph import Node
 from prims.layout import contiguous_strides, same_strides
@@ -21,10 +21,6 @@ from prims.prim import Kind
 
 _MAX_SIBLINGS = 4
 _MAX_EPILOGUE = 96  # nodes
-
-
-def _elementwise(node: Node) -> bool:
-    return node.prim.kind is not Kind.REDUCTION
 
 
 def _free_only(node: Node) -> bool:
@@ -65,25 +61,17 @@ class ProductFinder:
         results = {self._stored_for(node) for node in epilogue if self._leaves(node, epilogue)}
         beside = [a for node in epilogue for a in node.operands if a not in epilogue and a not in calls]
         beside += [a for call in calls for a in call.operands[:-2]]
-        inside = {*calls, *epilogue, *around.take_in(beside, {*calls, *epilogue}, _elementwise)}
+        inside = {*calls, *epilogue, *around.take_in(beside, {*calls, *epilogue})}
         inside |= around.take_in([matmul.rows for matmul in matmuls], calls, prologue)
         for call, matmul in zip(calls, matmuls):
-            inside |= self._decoding(call, matmul.weight)
+            inside |= around.decoding(matmul.weight, call)
         return Region(calls, inside, sorted(results, key=lambda node: node.number))
-
-    def _decoding(self, call: Node, weight: Node) -> set[Node]:
-        """A weight that something else needs as well is decoded again only if that reads fewer bytes."""
-        taken = self.around.take_in([weight], [call], _elementwise, shared=True)
-        read = {a for node in taken for a in node.operands if a not in taken}
-        if sum(node.nbytes for node in read) < weight.nbytes:
-            return taken
-        return self.around.take_in([weight], [call], _elementwise)
 
     def _row_work(self, matmul: Matmul) -> Callable[[Node], bool]:
         """What a prologue can do: elementwise work, and reductions of whole rows."""
 
         def worth(node: Node) -> bool:
-            if _elementwise(node):
+            if is_elementwise(node):
                 return True
             if node.prim not in ROW_REDUCTIONS or node.dtype is not torch.float32:
                 return False

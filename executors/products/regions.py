@@ -68,11 +68,21 @@ def is_fixed(value: Any) -> bool:
     return not isinstance(value, Symbolic)
 
 
+def is_elementwise(node: Node) -> bool:
+    """Of the nodes that a kernel could take in, whether it is no reduction."""
+    return node.prim.kind is not Kind.REDUCTION
+
+
 def is_free(node: Node) -> bool:
     """Whether computing it again costs less than reading it."""
     if node.prim is prims.convert_element_type:
         return node.args[0].dtype.itemsize < node.dtype.itemsize
     return node.prim.kind is Kind.VIEW or node.prim in (prims.iota, prims.full)
+
+
+def _is_plain_copy(node: Node) -> bool:
+    """As follows an update in place, where it never reaches memory unless a kernel asks to read it."""
+    return node.prim is prims.clone and node.spec == node.args[0].spec
 
 
 def _first_memory(node: Node) -> Node:
@@ -120,7 +130,7 @@ class Surroundings:
         self,
         wanted: Iterable[Node],
         readers: Collection[Node],
-        worth: Callable[[Node], bool] = lambda node: True,
+        worth: Callable[[Node], bool] = is_elementwise,
         shared: bool = False,
     ) -> set[Node]:
         """The nodes behind `wanted` that a kernel computes, rather than reads, for the `readers` inside it.
@@ -138,7 +148,7 @@ class Surroundings:
             if node in self.stored or not (self.can_compute(node) or node.prim.kind is Kind.REDUCTION):
                 continue
             is_private = node not in self.ends and all(user in private for user in self.users[node])
-            if not is_free(node):
+            if not (is_free(node) or _is_plain_copy(node)):
                 has_room = operations < _MAX_OPERATIONS and selections < _MAX_SELECTIONS
                 if not (has_room and (is_private or (shared and node not in self.ends)) and worth(node)):
                     continue
@@ -150,6 +160,12 @@ class Surroundings:
                 seen.add(operand)
                 heapq.heappush(latest_first, (-operand.number, operand))
         return taken
+
+    def decoding(self, operand: Node, call: Node) -> set[Node]:
+        """What to take in behind a weight or a cache. What others need too is made again only if that reads less."""
+        taken = self.take_in([operand], [call], shared=True)
+        read = {a for node in taken for a in node.operands if a not in taken}
+        return taken if sum(node.nbytes for node in read) < operand.nbytes else self.take_in([operand], [call])
 
     def try_region(self, region: Region, template: Template) -> bool:
         """Writes the region's kernel and keeps it, unless the template declines."""

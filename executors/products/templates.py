@@ -97,6 +97,10 @@ class _Lowering(Lowering):
         raise Declined("it needs a reduction that the kernel does not hold")
 
 
+def has_tensor_cores(dtype: torch.dtype, properties: Properties) -> bool:
+    return properties.capability >= ((7, 5) if dtype is torch.float16 else (8, 0))
+
+
 def fits_alone(blocks: int, cluster: int, properties: Properties) -> bool:
     """Whether each block finds a multiprocessor of its own."""
     return blocks <= properties.multiprocessors * (1 if cluster <= 2 else _REACHED_BY_WIDE_CLUSTERS)

@@ -21,14 +21,15 @@ DEVICES = {
     "as it is": {},
     "few multiprocessors": {"multiprocessors": 2},
     "no clusters": {"max_cluster": 1, "multiprocessors": 6},
-    "no tensor cores": {"capability": (7, 5), "max_cluster": 1, "multiprocessors": 4},
+    "a T4": {"capability": (7, 5), "max_cluster": 1, "multiprocessors": 4},
 }
 
 
 @contextmanager
 def planned_for(device):
     def generate(graph, destination, *rest):
-        properties = replace(destination.properties, **DEVICES[device])
+        limits = {name: min(limit, getattr(destination.properties, name)) for name, limit in DEVICES[device].items()}
+        properties = replace(destination.properties, **limits)
         return generate_library_calls(graph, replace(destination, properties=properties), *rest)
 
     with (
@@ -66,13 +67,11 @@ class Case:
     def integers(self, dtype, *shape):
         return self.add(torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype))
 
-    def run(self, dtype, device, compile=lambda f: f):
-        """The results, and then the arguments as the call leaves them."""
-        scope = {"torch": torch, "F": F, "dtype": dtype}
+    @property
+    def function(self):
+        scope = {"torch": torch, "F": F}
         exec(self.source, scope)
-        args = [t.to(device, dtype if t.dtype is torch.float64 else t.dtype, copy=True) for t in self.tensors.values()]
-        with torch.no_grad():
-            return [*compile(scope["f"])(*args), *args]
+        return scope["f"]
 
 
 def _matrix(case, make, batch, height, width):
@@ -140,7 +139,7 @@ def random_product(rng):
     if rng.random() < 0.15:
         depth, width = depth * 8, min(width, 40)
     batch = (rng.randrange(1, 4),) if rng.random() < 0.2 else ()
-    case.lines.append(f"x = {_matrix(case, case.floats, batch, count, depth)}")
+    case.lines += [f"x = {_matrix(case, case.floats, batch, count, depth)}", "dtype = x.dtype"]
     prologues = [
         lambda: "x",
         lambda: "x",
@@ -189,12 +188,12 @@ def _mask(case, batch, heads, queries, length):
         return case.floats(1, heads, queries, length)
     seen = f"({keys} <= at[:, None])" + (f" & ({keys} > at[:, None] - 40)" if kind == "window" else "")
     if kind == "lowest":
-        return f"torch.zeros((), dtype=dtype, device=q.device).where({seen}, torch.finfo(dtype).min)[None, None]"
+        return f"torch.zeros((), dtype=q.dtype, device=q.device).where({seen}, torch.finfo(q.dtype).min)[None, None]"
     return f"({seen})[None, None]"
 
 
 def random_attention(rng):
-    case = Case(rng.choice([torch.bfloat16, torch.float16]), rng)
+    case = Case(rng.choice([torch.bfloat16, torch.float16, torch.float32]), rng)
     batch, groups, members = rng.choice([1, 1, 2]), rng.choice([1, 2, 3]), rng.choice([1, 2, 4, 7, 20])
     queries, width = rng.choice([1, 1, 1, 2, 5, 16]), rng.choice([16, 64, 64, 80, 128])
     length, heads = max(queries, rng.choice([rng.randrange(1, 100), 128, rng.randrange(100, 700)])), groups * members
@@ -238,20 +237,40 @@ def random_case(seed):
     return (random_attention if seed % 3 == 0 else random_product)(random.Random(seed))
 
 
-def check(case, planned, device, executor):
-    """Returns the kernels that ran. Each result is as close to float64's as eager's is, and has eager's layout."""
-    with planned_for(planned), nvprims.record() as report:
-        got = case.run(case.dtype, device, lambda f: nvprims.jit(f, executor=executor))
-    assert not [fallback for fallback in report.fallbacks if not fallback.library], report.fallbacks
-    eager, exact = case.run(case.dtype, device), case.run(torch.float64, device)
+def device_for(seed):
+    return list(DEVICES)[seed % len(DEVICES)]
+
+
+def agree(function, tensors, dtype, device, executor):
+    """Returns the report. Each result, and each argument afterwards, is as close to float64's as eager's is.
+
+    The float64 tensors among the arguments are first cast to `dtype`.
+    """
+
+    def run(function, working):
+        args = [t.to(dtype).to(working) if t.dtype is torch.float64 else t for t in tensors]
+        args = [t.to(device, copy=True) for t in args]
+        with torch.no_grad():
+            results = function(*args)
+        return [*(results if isinstance(results, tuple) else [results]), *args]
+
+    with nvprims.record() as report:
+        got = run(nvprims.jit(function, executor=executor, strict="fusible"), dtype)
+    eager, exact = run(function, dtype), run(function, torch.float64)
     for number, (ours, theirs, right) in enumerate(zip(got, eager, exact, strict=True)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         ours, theirs, right = ours.double(), theirs.double(), right.double()
-        slack = torch.finfo(case.dtype).eps * (4 if case.dtype is torch.float32 else 1)
+        slack = torch.finfo(dtype).eps * (4 if dtype is torch.float32 else 1)
         for measure in (torch.linalg.vector_norm, lambda t: t.abs().max()):
             error, allowed = measure(ours - right), 2 * measure(theirs - right) + slack * measure(right)
             assert error <= allowed, f"result {number} is off by {error}, and {allowed} is allowed"
-    return report.kernels
+    return report
+
+
+def check(case, planned, device, executor):
+    """Returns the kernels that ran."""
+    with planned_for(planned):
+        return agree(case.function, case.tensors.values(), case.dtype, device, executor).kernels
 
 
 def is_generated(kernel):
@@ -262,7 +281,7 @@ def main(first, count):
     device, executor = ("cuda", "nvprims") if torch.cuda.is_available() else ("cpu", "emulator")
     failures = generated = 0
     for seed in range(first, first + count):
-        case, planned = random_case(seed), list(DEVICES)[seed % len(DEVICES)]
+        case, planned = random_case(seed), device_for(seed)
         try:
             generated += any(map(is_generated, check(case, planned, device, executor)))
         except Exception:

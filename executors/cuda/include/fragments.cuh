@@ -53,6 +53,11 @@ NV_DEVICE void multiply_tiles(bool bfloat, float* c, const unsigned* a, const un
 #if __CUDA_ARCH__ >= 800
   if (bfloat) NV_MMA("bf16");
   else NV_MMA("f16");
+#elif __CUDA_ARCH__ >= 750  // only float16, and half as deep
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
 #endif
 }
 
@@ -99,9 +104,21 @@ template <int START, int BITS, bool SIGNED, int ADDEND> NV_DEVICE float field_to
 template <class S> constexpr bool is_bfloat = false;
 template <> constexpr bool is_bfloat<bf16> = true;
 
-template <class S> NV_DEVICE unsigned pair_of(float low, float high) {
-  return is_bfloat<S> ? floats_to_bfloats(low, high) : floats_to_halves(low, high);
+// Two numbers as the tensor cores take them. Two floats are each the sum of three bfloat16s, the largest first.
+struct Thirds { unsigned pair[3]; };
+template <class S> NV_DEVICE auto pair_of(float low, float high) {
+  if constexpr (sizeof(S) == 2) return is_bfloat<S> ? floats_to_bfloats(low, high) : floats_to_halves(low, high);
+  else {
+    Thirds thirds;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      thirds.pair[i] = permute_bytes(bit_cast<unsigned>(low), bit_cast<unsigned>(high), 0x7632);
+      low -= bit_cast<float>(thirds.pair[i] << 16), high -= bit_cast<float>(thirds.pair[i] & 0xffff0000u);
+    }
+    return thirds;
+  }
 }
+template <class S> using Pair = decltype(pair_of<S>(0, 0));
 
 // a * b + c in both halves of the words, rounded once.
 template <class S> NV_DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
@@ -140,6 +157,18 @@ template <class S>
 NV_DEVICE void mma(float (&c)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
   const unsigned a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
   multiply_tiles(is_bfloat<S>, c, a, b);
+}
+// The tensor cores truncate their sums. So the small products come first, and `c` is added to by plain rounding.
+template <class S> NV_DEVICE void mma(float (&c)[4], Thirds a0, Thirds a1, Thirds a2, Thirds a3, Thirds b0, Thirds b1) {
+  float sums[4] = {};
+#pragma unroll
+  for (int order = 3; order >= 0; --order)
+#pragma unroll
+    for (int i = 0; i < 3; ++i)
+      if (const int j = order - i; 0 <= j && j < 3)
+        mma<bf16>(sums, a0.pair[i], a1.pair[i], a2.pair[i], a3.pair[i], b0.pair[j], b1.pair[j]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) c[i] += sums[i];
 }
 
 NV_DEVICE float from_lane(float x, int lane) {
