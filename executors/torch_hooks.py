@@ -44,6 +44,9 @@ def allocator(device_type: str) -> Allocator:
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")
 
 
+_empty_on_cpu = allocator("cpu")
+
+
 def raw_stream_getter(index: int) -> Callable[[], int]:
     return partial(torch._C._cuda_getCurrentRawStream, index)
 
@@ -69,11 +72,15 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def holders(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Counts what refers to the tensor and to its storage, in Python and in C++, and says whether torch owns that."""
-    storage = tensor.untyped_storage()
-    in_python = sys.getrefcount(tensor), sys.getrefcount(storage)
-    return *in_python, tensor._use_count(), _C._storage_Use_Count(storage._cdata), storage.resizable()
+def owns_its_memory_alone(tensor: torch.Tensor) -> bool:
+    """Whether the memory is torch's own, and neither another tensor nor any variable refers to its storage.
+
+    What the counts come to depends on Python, torch and any debugger. So they are compared with a new tensor's.
+    """
+    fresh = _empty_on_cpu((0,), (1,), torch.uint8)
+    storage, lone = tensor.untyped_storage(), fresh.untyped_storage()
+    is_shared = _C._storage_Use_Count(storage._cdata) != _C._storage_Use_Count(lone._cdata)
+    return not is_shared and sys.getrefcount(storage) == sys.getrefcount(lone) and storage.resizable()
 
 
 # For replay.

@@ -9,7 +9,9 @@ from executors.cuda.source import complete
 from executors.driver.plan import Plan, PlannedLaunch
 from prims.graph import PICK, Node, Update
 from prims.prim import Kind
+from prims.sizes import hint
 
+LEAST_DONATED_BYTES = 2**20  # asking who else holds an input costs the host more than an allocation
 _MAKE_OWN_RESULTS = (prims.matmul, prims.convolution, prims.convolution_backward)  # others may return views
 
 
@@ -36,7 +38,7 @@ def _choose(plan: Plan) -> Iterator[tuple[PlannedLaunch, str, Node, Node]]:
     """For each reuse: the launch, the field that points to the dead buffer, the result and that buffer."""
     graph = plan.graph
     last_use = {_buffer(node): step for step in plan.steps for node in _used_by(step)}
-    donated = {graph.inputs[i] for i in graph.donated}
+    donated = {graph.inputs[i] for i in graph.donated if hint(graph.inputs[i].nbytes) >= LEAST_DONATED_BYTES}
     free: set[Hashable] = {*donated}
     for step in plan.steps:
         if isinstance(step, PlannedLaunch):

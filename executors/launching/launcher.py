@@ -25,7 +25,7 @@ from executors.launching.executable import (
 )
 from executors.program import Run
 from executors.target import Target
-from executors.torch_hooks import address_of, allocator, holders, plain_calls, quickest_call, reinterpret
+from executors.torch_hooks import address_of, owns_its_memory_alone, plain_calls, quickest_call, reinterpret
 from prims.layout import Shape, same_strides
 from prims.library import flatten
 from prims.prim import PRIMS, Kind
@@ -53,13 +53,6 @@ def _deliver(results: list[torch.Tensor], out: Any) -> list[torch.Tensor]:
         return [made if given is None or given is made else given.copy_(made) for made, given in zip(results, out)]
 
 
-@functools.cache
-def _when_alone() -> tuple[int, ...]:
-    """What `holders` says of a tensor that is in one local variable, and whose memory no other shares."""
-    tensor = allocator("cpu")((1,), (1,), torch.uint8)
-    return holders(tensor)
-
-
 def find_operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
@@ -72,7 +65,7 @@ class _Function:
         self.scope: dict[str, Any] = NAMESPACE | {
             "empty": target.empty, "current_stream": target.stream, "declare": target.declare, "address": address_of,
             "seed_fields": seed_fields, "conform": _conform, "reinterpret": reinterpret, "flatten": flatten,
-            "holders": holders,
+            "is_alone": owns_its_memory_alone,
         }  # fmt: skip
         self.formulas: dict[str, str] = {}
         self._names: dict[int, str] = {}
@@ -112,7 +105,7 @@ class _Function:
     def lines(self, step: Step) -> list[str]:
         match step:
             case Allocate():
-                return [f"t{step.buffer} = {self.memory(step)}"]
+                return self.allocate(step)
             case Launch():
                 return self.launch(step)
             case Call():
@@ -125,16 +118,19 @@ class _Function:
         assert isinstance(step, Free)
         return [f"del {', '.join(f't{buffer}' for buffer in step.buffers)}"]
 
-    def memory(self, step: Allocate) -> str:
+    def allocate(self, step: Allocate) -> list[str]:
         shape, strides, dtype = step.layout
-        text = f"empty({self.show(shape)}, {self.show(strides)}, {self.constant(dtype)})"
-        if step.reuses:
-            dead, reused = step.reuses.buffer, self.show(step.reuses, hidden_views=True)
-            is_ours = f"holders(t{dead}) == {_when_alone()} and not address(t{dead}) & 15"
-            text = f"({reused} if {is_ours} else {text})" if dead < self.inputs else reused
-        if step.output is None:
-            return text
-        return f"{text} if out is None or out[{step.output}] is None else out[{step.output}]"
+        lines, memory = [], f"empty({self.show(shape)}, {self.show(strides)}, {self.constant(dtype)})"
+        if step.reuses and step.reuses.buffer < self.inputs:
+            # Once we have let go of the input itself, whoever else holds it shows as a user of its storage.
+            dead, alias = f"t{step.reuses.buffer}", Tensor(step.reuses.buffer, step.layout)
+            lines.append(f"{dead} = {self.show(alias, hidden_views=True)}")
+            memory = f"({dead} if is_alone({dead}) and not address({dead}) & 15 else {memory})"
+        elif step.reuses:
+            memory = self.show(step.reuses, hidden_views=True)
+        if step.output is not None:
+            memory += f" if out is None or out[{step.output}] is None else out[{step.output}]"
+        return [*lines, f"t{step.buffer} = {memory}"]
 
     def launch(self, step: Launch) -> list[str]:
         packed = f"{self.constant(_packer(step.format))}({', '.join(map(self.show, step.arguments))})"

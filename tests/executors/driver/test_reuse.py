@@ -1,5 +1,6 @@
 """A kernel stores its result over a dead buffer, wherever nobody can tell."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import nvprims
+from executors.driver import reuse
 from executors.driver.compile import compile_graph
 from executors.launching.executable import Allocate
 from executors.options import Options
@@ -16,6 +18,11 @@ from tests.executors.scheduling.test_schedules import CASES, arguments
 
 pytestmark = pytest.mark.gpu
 OVERWRITING = ["flat_tail", "transposed", "short_rows", "cluster", "across", "scan", "odd_columns", "narrow_scatter"]
+
+
+@pytest.fixture(autouse=True)
+def small_inputs_count(monkeypatch):
+    monkeypatch.setattr(reuse, "LEAST_DONATED_BYTES", 0)
 
 
 @pytest.fixture
@@ -84,10 +91,18 @@ def test_only_the_last_phase_of_a_long_row_overwrites_it(donating, new):
 
 
 @pytest.mark.parametrize("holder", [lambda x: x, torch.detach, lambda x: x[1], torch.Tensor.untyped_storage])
-def test_a_donated_input_that_someone_holds_is_left_alone(holder, donating, new):
+@pytest.mark.parametrize("debugger", [None, lambda frame, event, arg: frame.f_locals and sys.gettrace()])
+def test_a_donated_input_that_someone_holds_is_left_alone(holder, debugger, donating, new):
     inputs = [new(4, 64)]
     program, held, address = donating(torch.sin, *inputs), holder(inputs[0]), inputs[0].data_ptr()
-    assert program.run(inputs)[0].data_ptr() != address and held is not None
+    program.wait()
+    previous = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        (result,) = program.run(inputs)
+    finally:
+        sys.settrace(previous)
+    assert result.data_ptr() != address and held is not None
 
 
 def test_memory_that_torch_does_not_own_is_left_alone(donating, new):
