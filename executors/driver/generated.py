@@ -24,7 +24,9 @@ from executors.options import Options
 from executors.program import Fallback, Program
 from executors.target import BuildError, Target
 from prims.graph import Graph
-from prims.sizes import Symbols
+from prims.prim import Spec
+from prims.sizes import Symbols, guarded, hint, is_symbolic
+from prims.sizes.symbols import LEAST
 
 _SPILL_BYTES = 64  # of local memory; CUDA's trigonometric functions alone take up to this much stack
 
@@ -56,6 +58,18 @@ def _print_for_debugging(graph: Graph, executable: Executable) -> None:
     print(graph, *(text[text.index("struct alignas(8) Params") :] for text in texts), sep="\n\n", file=sys.stderr)
 
 
+def _in_symbols(graph: Graph, symbols: Symbols) -> Graph:
+    """A dim such as `s0 // 2` that is now 0 or 1 becomes a constant, since planning gives such dims no axis."""
+    graph = graph.with_sizes(symbols.sizes)
+    shapes = (node.shape for node in graph.nodes if isinstance(node.spec, Spec))
+    tiny = [n for shape in shapes for n in shape if is_symbolic(n) and hint(n) < LEAST]
+    for n in tiny:
+        guarded(n)
+        if is_symbolic(symbols.simplified(n)):
+            symbols.fix(n)
+    return graph.with_sizes(symbols.sizes) if tiny else graph
+
+
 def plan_graph(
     graph: Graph, options: Options, target: Target, misaligned: Collection[int], chooser: Chooser | None = None
 ) -> Executable:
@@ -64,7 +78,7 @@ def plan_graph(
     def plan() -> Executable:
         with events.stage("plan"):
             symbols = graph.symbols and Symbols(graph.symbols.values)
-            own = graph.with_sizes(symbols.sizes) if symbols else graph
+            own = _in_symbols(graph, symbols) if symbols else graph
             planned = make_plan(own, options, target.device, target.properties, misaligned, chooser)
             return assemble(reuse_buffers(planned), symbols)
 
