@@ -3,16 +3,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz import python_state
-from tests.fuzz.check import FORCINGS, check
+from tests.fuzz.check import FORCINGS, check, check_seed
 from tests.fuzz.programs import Program, random_program
 
 
 @pytest.mark.parametrize("way", ["jit", "mode"])
 @pytest.mark.parametrize("forcing", FORCINGS)
-@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(program=st.randoms(note_method_calls=False).map(random_program))
 def test_random_programs_agree_with_eager(program, way, forcing, device, executor):
     check(program, way, forcing, device, executor)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_agree_with_eager_as_their_shapes_change(seed, device, executor):
+    check_seed(seed, device, executor)
 
 
 def test_the_fields_of_one_accumulator_stay_in_one_kernel(device, executor):
