@@ -92,7 +92,7 @@ def _mutable(paths: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The containers and instances. Of modules, only those that hold no tensor, as Dynamo tells tensors apart."""
     for path, value in paths.items():
         if type(value) in _CONTAINERS:
-            if not path.rstrip("']").endswith(_OWNED) and "__builtins" not in path and path != "L['kwargs']":
+            if not path.rstrip("'])").endswith(_OWNED) and "__builtins" not in path and path != "L['kwargs']":
                 yield path, value
         elif isinstance(value, torch.nn.Module):
             if _may_be_patched(type(value)) and next(value.parameters(), None) is None:
