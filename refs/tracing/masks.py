@@ -19,7 +19,6 @@ from refs.tracing import mask_structure
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LARGEST = 2**28  # elements of a mask that is computed while tracing
 _attend: Any = torch.nn.functional.scaled_dot_product_attention
-_ALIGNMENT = 16  # elements, between the rows of a mask that the GPU's kernels read
 
 
 class Recording(Protocol):
@@ -57,18 +56,6 @@ def _without_planning(query: Any, key: Any) -> AbstractContextManager:
     return nullcontext()
 
 
-def _aligned(mask: Any, query: torch.Tensor) -> torch.Tensor:
-    """The mask as the GPU's kernels take it. PyTorch would pad it only for some lengths, and so guard on that."""
-    if not (mask.is_cuda and is_symbolic(mask.value.shape[-1])):
-        return mask
-    if mask.dtype is torch.bool:
-        autocasts = torch.is_autocast_enabled("cuda") and query.dtype is not torch.float64
-        dtype = torch.get_autocast_dtype("cuda") if autocasts else query.dtype
-        mask = torch.where(mask, query.new_zeros((), dtype=dtype), -math.inf)
-    length = mask.shape[-1]
-    return torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT))[..., :length]
-
-
 def attention(recorder: Recording, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """`scaled_dot_product_attention` on proxies."""
     named = dict(zip(_NAMES, args)) | kwargs
@@ -88,7 +75,7 @@ def _with_least_mask(recorder: Recording, named: dict[str, Any]) -> torch.Tensor
     fits = all(n in (1, whole) for n, whole in zip(mask.shape, scores)) and mask.dtype in (torch.bool, query.dtype)
     if not fits or mask.requires_grad or mask.device != query.device or named.get("is_causal"):
         return _attend(**named)
-    masked = _attend(**named | {"attn_mask": _aligned(mask, query)})  # if it goes unused, no graph will have it
+    masked = _attend(**named)  # if it goes unused, no graph will have it
     node = recorder.node(mask.value)  # type: ignore[attr-defined]
     if node not in recorder.masks:
         recorder.masks[node] = _is_causal(recorder, node)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import prims
-from prims.sizes import equal
+from prims.sizes import equal, hint
 from refs.core.mutation import assign
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
@@ -48,7 +48,7 @@ def table_gradient(grad: Value, indices: Value, count: int, padding_idx: int, sc
         shares = prims.div(shares, across_rows(frequency, width))
     if padding_idx >= 0:
         shares = prims.where(across_rows(prims.eq(rows, padding_idx), width), 0, shares)
-    if shares.dtype is grad.dtype or not 0 < 2 * rows.numel() <= count:
+    if shares.dtype is grad.dtype or not 0 < 2 * hint(rows.numel()) <= hint(count):
         return demote(scatter_sum((count, width), row_indices(rows, width), shares), grad.dtype)
     # A float32 copy of a large table would be mostly zeros. So each row is summed in the place of its last use.
     uses = prims.view(prims.iota(rows.numel(), rows.device), rows.shape)
