@@ -213,6 +213,20 @@ def own_mode_lifted(unpatched: bool) -> AbstractContextManager | None:
     return lifted(unpatched) if lifted else None
 
 
+def awaited(tensor: Any) -> Any:
+    """The result itself, if the tensor stands for that of a collective which is under way."""
+    return torch.ops._c10d_functional.wait_tensor(tensor) if is_pending(tensor) else tensor
+
+
+def is_pending(tensor: Any) -> bool:
+    return type(tensor).__name__ == "AsyncCollectiveTensor"
+
+
+def real_class_name(example: Any) -> str:
+    """Dynamo's example for an object may be a stand-in that holds it."""
+    return type(vars(example).get("real_obj") if type(example).__name__ == "FakeScriptObject" else example).__name__
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 

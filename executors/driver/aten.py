@@ -11,7 +11,7 @@ from executors.program import Fallback, Program, Unsupported
 from executors.torch_hooks import plain_calls
 from prims.graph import INPUT, PICK, Graph, Node, interpret
 from prims.prim import Kind, in_layout
-from refs.tracing.fallback import FALLBACK
+from refs.tracing.fallback import FALLBACK, is_collective
 
 
 def run_node(node: Node, args: tuple) -> Any:
@@ -29,7 +29,8 @@ def as_fallback(node: Node, reason: str) -> Fallback:
     name = str(node.args[0]) if calls_operator else node.origin.name if node.origin else repr(node.prim)
     if node.prim is FALLBACK:
         reason = "a library call" if name in _FOREIGN_PRODUCTS else node.args[3]
-    library = node.prim.kind is Kind.LIBRARY or name in _FOREIGN_PRODUCTS
+    is_call = node.prim is FALLBACK and (name in _FOREIGN_PRODUCTS or is_collective(node.args[0]))
+    library = node.prim.kind is Kind.LIBRARY or is_call
     return Fallback(name, reason, node.origin.location if node.origin else "", library)
 
 

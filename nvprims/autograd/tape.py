@@ -19,10 +19,11 @@ from nvprims.autograd.flow import autograd_nodes
 from prims.graph import PICK, Node, Origin
 from prims.prim import Kind, Prim
 from refs.core.value import convert_leaves
-from refs.torch_hooks import OpOverload, forward_call_number
+from refs.torch_hooks import OpOverload, forward_call_number, tree_leaves
 from refs.tracing.proxy import Proxy
 from refs.tracing.recorder import Recorder
 from refs.tracing.tracer import Storage, Traced
+from refs.tracing.wrappers import holds_others
 
 aten = torch.ops.aten
 
@@ -191,8 +192,14 @@ class TapeRecorder(Recorder):
             self._steps.append(step)
         return result
 
+    def loses_history(self, reason: str) -> None:
+        if self._taping:
+            self._taping, self._obstacle = False, reason
+
     def finish(self, results: Sequence[Proxy]) -> Tape:
         """Stops taping."""
+        if not self._taping:
+            return Tape(self._starts, [], [], self._known, self.has_symbols, self._obstacle)
         uses = [self._use(proxy, tracking=True) for proxy in results]
         ends = [
             End(use, max(self._births[use.slot], self._writes.get(proxy.value.storage, -1)))
@@ -236,6 +243,9 @@ class TapeRecorder(Recorder):
         if application is not self._application:
             self._application = application
             kind, function, *arguments, autocast = application
+            if any(isinstance(leaf, torch.Tensor) and holds_others(leaf) for leaf in tree_leaves(arguments)):
+                self.loses_history(f"{kind.__name__} is given a tensor subclass, or is under a torch.func transform")
+                return super().call(op, args, kwargs)
             given, keywords = convert_leaves(arguments, torch.Tensor, lambda tensor: self._use(tensor, tracking=True))
             step = Call(function, given, keywords, False, custom=kind, autocast=autocast)
             step.slots.append(self._new_slot(None, len(self._steps)))

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nvprims import torch_hooks
 from nvprims.backend import floats, nodes
+from nvprims.backend.control_flow import associative_scan
 from nvprims.capture.trace import current_recorder
 from refs.core.value import Untraceable
 from refs.tracing.recorder import Recorder
@@ -28,6 +29,10 @@ def _called(body: Callable[..., Any], *args: Any) -> Any:
     return body(*args)
 
 
+def _hinted(body: Callable[..., Any], args: Any, kwargs: Any, hints: Any) -> Any:
+    return body(*args, **kwargs)
+
+
 def _multiply_add(a: Any, b: Any, c: Any) -> Any:
     return a * b + c
 
@@ -37,7 +42,10 @@ _PLAIN_EQUIVALENTS = {
     "wrap_activation_checkpoint": _checkpointed,
     "invoke_subgraph": _inlined,
     "wrap": _called,
+    "hints_wrapper": _hinted,
+    "associative_scan": associative_scan,
 }
+CALLERS = (_checkpointed, _inlined, _called, _hinted)  # these only call their body
 
 
 def simplify(graph: GraphModule) -> None:
@@ -61,6 +69,7 @@ class Captured:
         self.examples = [nodes.example_of(node) for node in inputs]
         self.stopped_at: Node | None = None  # where the latest trace failed, unless it got through all the nodes
         self._interpreter = _Interpreter(graph, garbage_collect_values=False)
+        self.substitutes = self._interpreter.substitutes = {}  # what to call for some nodes, outside a trace
 
     def __call__(self, *values: Any) -> Any:
         interpreter = self._interpreter.started(dict(zip(self.inputs, values)), current_recorder())
@@ -68,6 +77,9 @@ class Captured:
             return self._run(interpreter)
         with _contexts_closed(interpreter):
             return floats.read(self._run(interpreter), interpreter.recorder)
+
+    def first_user(self, node: Node) -> Node | None:
+        return next((each for each in self.body if each in node.users), None)
 
     def _run(self, interpreter: "_Interpreter") -> Any:
         for node in self.body:
@@ -94,6 +106,7 @@ def _contexts_closed(interpreter: "_Interpreter") -> Iterator[None]:
 class _Interpreter(Interpreter):
     recorder: Recorder | None
     contexts: list[Any]
+    substitutes: dict[Node, Callable[..., Any]]
 
     def started(self, values: dict[Node, Any], recorder: Recorder | None) -> "_Interpreter":
         """A copy for one run, as threads share the original."""
@@ -104,6 +117,8 @@ class _Interpreter(Interpreter):
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         if self.recorder is None:
+            if node in self.substitutes:
+                return self.substitutes[node](*args, **kwargs)
             return getattr(self, node.op)(node.target, args, kwargs)
         self.recorder.location = nodes.location_of(node)
         value = self._trace(node, args, kwargs, self.recorder)

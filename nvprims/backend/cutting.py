@@ -4,6 +4,7 @@ A traced stretch leaves the thread as it found it. So a context that reaches acr
 and each stretch inside it is traced, and guarded, under it.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,11 +60,18 @@ def _stretches(body: Sequence[Node], eager: dict[Node, str], before: Node | None
     for node in body:
         switches_stream = not nodes.is_helper(node) and nodes.stream_of(node) != stream
         alone = not stretches or node in eager or stretches[-1].reason is not None
-        if (alone or switches_stream or node is before) and not (stretches and node in joined):
+        stays = stretches and (node in joined or _takes_result_of(node, stretches[-1]))
+        if (alone or switches_stream or node is before) and not stays:
             stretches.append(Stretch([], eager.get(node)))
         stream = nodes.stream_of(node) if switches_stream else stream
         stretches[-1].nodes.append(node)
     return stretches
+
+
+def _takes_result_of(node: Node, stretch: Stretch) -> bool:
+    """Whether it picks one of the several results of a call that PyTorch runs."""
+    picks = stretch.reason is not None and node.target is operator.getitem and node.args[0] is stretch.nodes[0]
+    return picks and isinstance(nodes.example_of(stretch.nodes[0]), (tuple, list))
 
 
 def _stranded(stretch: list[Node]) -> Iterator[Node]:

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from nvprims import torch_hooks
 from refs.torch_hooks import tree_leaves
+from refs.tracing.wrappers import is_wrapper
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -56,13 +57,38 @@ def stream_of(node: Node) -> int | None:
     return node.meta.get("custom", {}).get("stream")
 
 
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """Dynamo's examples of those that it gives."""
+    return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
 def gives_tensors(node: Node) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(example_of(node)))
+    return bool(tensors_of(node))
 
 
 def is_object(node: Node) -> bool:
     """Whether its value is a stream, an event, a generator or the like."""
-    return not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(example_of(node)))
+    return not is_group(node) and not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(example_of(node)))
+
+
+def is_wrapped(node: Node) -> bool:
+    """Whether its value is of a tensor subclass that can be taken apart."""
+    return is_wrapper(example_of(node))
+
+
+def has_guarded_form(node: Node) -> bool:
+    """Whether Dynamo makes sure that such a value differs from call to call in its contents only."""
+    example = example_of(node)
+    return node.op == "placeholder" and is_wrapper(example) and all(type(n) is int for n in example.shape)
+
+
+def is_group(node: Node) -> bool:
+    """Whether its value is a process group or a device mesh, which only says who takes part in a collective."""
+    return torch_hooks.real_class_name(example_of(node)) in ("DeviceMesh", "ProcessGroup")
+
+
+def is_on_gpu(node: Node) -> bool:
+    return any(tensor.is_cuda for tensor in tensors_of(node))
 
 
 def transform_depth_change(node: Node) -> int:

@@ -18,10 +18,13 @@ from executors.options import Options
 from executors.program import Fallback
 from nvprims import torch_hooks
 from nvprims.backend import cutting, nodes
-from nvprims.backend.captured import Captured
+from nvprims.backend.captured import CALLERS, Captured
+from nvprims.backend.control_flow import LOOPS_AND_BRANCHES
 from nvprims.backend.cutting import Stretch
+from nvprims.backend.flex_attention import flex_attention_call
 from nvprims.backend.session import Rehearsal, Rehearsed, session
 from nvprims.backend.steps import Eager, MustCut, Piece, Step
+from nvprims.backend.unwrapping import Unwrapping
 from nvprims.calls import fallbacks
 from nvprims.calls.lock import compiling
 from nvprims.calls.reports import joined
@@ -29,6 +32,8 @@ from nvprims.capture.trace import current_recorder
 from nvprims.reporting.report import Report
 
 _TRACED_OPERATORS = ("autograd_function_apply",)  # the higher-order ones that run as plain Python under a trace
+_LIBRARY_OPERATORS = ("flex_attention", "triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional")
+_LIBRARY_CALL = "a library call: it has a kernel of its own"
 
 
 class _Scheduled(NamedTuple):
@@ -52,15 +57,16 @@ class Region:
         self._body = [node for node in everything if node not in given]
         self._heard: set[str] = set()
         self._intercepted: Report | None = None  # for the latest call, if that ran eagerly as a whole
-        self._whole: Piece | None = None
+        self._whole: Step | None = None
         self._schedule: list[_Scheduled] = []
-        eager = {node: reason for node in self._body if (reason := self._reason_to_cut(node)) is not None}
+        self.unused = [i for i, node in enumerate(self._placeholders) if not node.users]
+        eager = {node: reason for node in self._body if (reason := _reason_to_cut(node, graph)) is not None}
         if eager or any(nodes.stream_of(node) is not None for node in self._body):
             self._replace(0, cutting.cut(self._body, eager))
         else:
             inputs = [*self._placeholders, *self._held]
             body = [node for node in everything if node not in self._held and node.op != "placeholder"]
-            self._whole = Piece(Captured(graph, body, inputs, []), options)
+            self._whole = self._traced(Captured(graph, body, inputs, []))
             self._schedule = [_Scheduled(self._whole, Stretch(self._body), None, [])]
 
     def __call__(self, *args: Any) -> Any:
@@ -167,7 +173,8 @@ class Region:
             used.update(step.inputs)
         self._schedule, self._whole = schedule[::-1], None
         left = [step.fallback for step, _ in kept if type(step) is Eager and step.fallback]
-        if left and all(type(step) is Eager for step, _ in kept):
+        left = [fallback for fallback in left if not fallback.library]
+        if left and all(type(step) is Eager and not step.bodies for step, _ in kept):
             fallbacks.warn(Fallback("all of the captured graph", left[0].reason, left[0].location), self._heard)
 
     def _step(self, stretch: Stretch) -> Step:
@@ -183,24 +190,27 @@ class Region:
         outputs = [node for node in stretch.nodes if not inside.keys() >= node.users.keys()]
         captured = Captured(self._graph, sorted(inside, key=self._order.__getitem__), list(outside), outputs)
         if stretch.reason is None:
-            return Piece(captured, self._options)
+            return self._traced(captured)
         node = next((node for node in stretch.nodes if not nodes.is_helper(node)), stretch.nodes[0])
-        fallback = Fallback(nodes.name_of(node), stretch.reason, nodes.location_of(node)) if stretch.reason else None
+        name, library = nodes.name_of(node), stretch.reason == _LIBRARY_CALL
+        fallback = Fallback(name, stretch.reason, nodes.location_of(node), library) if stretch.reason else None
+        if node.target in CALLERS or _is_control_flow(node):
+            return self._around_bodies(captured, node)
+        if library and name == "flex_attention" and nodes.is_on_gpu(node):
+            captured.substitutes[node] = flex_attention_call(node, self._graph)
         return Eager(captured, fallback, self._options)
 
-    def _reason_to_cut(self, node: Node) -> str | None:
-        """None for a node that may be traced, and nothing for one that computes no tensor."""
-        if nodes.is_effect(node):
-            computes = nodes.gives_tensors(node) and "state" not in nodes.name_of(node)
-            return "it takes an object that a kernel cannot" if computes else ""
-        if node.op == "call_module":
-            return "Dynamo did not look into this module"
-        if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) not in _TRACED_OPERATORS:
-            return "it is a higher-order operator"
-        bodies = [getattr(self._graph, each.target, None) for each in node.all_input_nodes if each.op == "get_attr"]
-        if any(_has_effect(body) for body in bodies if isinstance(body, GraphModule)):
-            return "its body has an effect"
-        return None
+    def _traced(self, captured: Captured) -> Step:
+        special = any(nodes.is_wrapped(node) or nodes.is_group(node) for node in (*captured.inputs, *captured.body))
+        return Unwrapping(captured, self._options) if special else Piece(captured, self._options)
+
+    def _around_bodies(self, captured: Captured, node: Node) -> Step:
+        """Python runs the operator, and each of its bodies is a region."""
+        bodies = {each: Region(body, self._options) for each, body in _bodies(node, self._graph).items()}
+        captured.substitutes.update({each: lambda region=region: region for each, region in bodies.items()})
+        if _is_control_flow(node):
+            captured.substitutes[node] = LOOPS_AND_BRANCHES[nodes.name_of(node)]
+        return Eager(captured, None, self._options, list(bodies.values()))
 
     @property
     def report(self) -> Report:
@@ -214,9 +224,34 @@ def _is_mere_helper(node: Node) -> bool:
     return nodes.is_helper(node) and nodes.transform_depth_change(node) <= 0
 
 
-def _has_effect(body: GraphModule) -> bool:
-    graphs = [module.graph for module in body.modules() if isinstance(module, GraphModule)]
-    return any(nodes.is_effect(node) or nodes.stream_of(node) is not None for graph in graphs for node in graph.nodes)
+def _is_control_flow(node: Node) -> bool:
+    """Whether `control_flow.py` can run it. A loop over no rows has results of no known shape."""
+    if not torch_hooks.is_higher_order(node.target) or nodes.name_of(node) not in LOOPS_AND_BRANCHES:
+        return False
+    return all(type(n) is not int or n for each in nodes.tensors_of(node) for n in each.shape[:1])
+
+
+def _bodies(node: Node, graph: GraphModule) -> dict[Node, GraphModule]:
+    held = {each: operator.attrgetter(each.target)(graph) for each in node.all_input_nodes if each.op == "get_attr"}
+    return {each: body for each, body in held.items() if isinstance(body, GraphModule)}
+
+
+def _reason_to_cut(node: Node, graph: GraphModule) -> str | None:
+    """None for a node that may be traced, and nothing for one that computes no tensor."""
+    if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _LIBRARY_OPERATORS:
+        return _LIBRARY_CALL
+    if nodes.is_effect(node):
+        computes = nodes.gives_tensors(node) and "state" not in nodes.name_of(node)
+        return "it takes an object that a kernel cannot" if computes else ""
+    if node.op == "call_module":
+        return "Dynamo did not look into this module"
+    if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) not in _TRACED_OPERATORS:
+        return "it is a higher-order operator"
+    for body in _bodies(node, graph).values():
+        for inner in body.graph.nodes:
+            if (reason := _reason_to_cut(inner, body)) is not None or nodes.stream_of(inner) is not None:
+                return reason or "its body has an effect"
+    return None
 
 
 def _close_contexts(values: dict[Node, Any], tracking: bool) -> None:

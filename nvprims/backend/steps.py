@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch.fx import Node
 
 from executors import events
@@ -15,10 +16,12 @@ from nvprims.calls.cache import Entries
 from nvprims.calls.entry import TraceFailed, compile_call
 from nvprims.calls.fallbacks import report_of
 from nvprims.calls.lock import compiling
+from nvprims.calls.reports import joined
 from nvprims.capture.guards import MISS
 from nvprims.capture.places import Unproven
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable
+from refs.tracing.recorder import is_plain
 
 
 class Step(Protocol):
@@ -57,16 +60,19 @@ class Piece(Entries):
             return self.captured(*values)
         if (result := self._run_cached(self.captured, values, {}, None)) is not MISS:
             return result
-        return self._or_cut(lambda: self._run_new(self.captured, values, {}, None))
+        return self._or_cut(values, lambda: self._run_new(self.captured, values, {}, None))
 
     def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
         with compiling():
             call = self.captured, tuple(values), {}
-            compiled = self._or_cut(lambda: compile_call(*call, self._options, True, rehearsal.traces.append))
+            compiled = self._or_cut(values, lambda: compile_call(*call, self._options, True, rehearsal.traces.append))
         rehearsal.reports.append(compiled.report)
         return lambda: compiled.entry(*call)
 
-    def _or_cut(self, compile: Callable[[], Any]) -> Any:
+    def _or_cut(self, values: Sequence[Any], compile: Callable[[], Any]) -> Any:
+        for node, value in zip(self.inputs, values):
+            if isinstance(value, torch.Tensor) and not is_plain(value) and (user := self.captured.first_user(node)):
+                raise MustCut(user, f"it takes {_what(value)}")
         try:
             return compile()
         except (Unproven, Untraceable, TraceFailed) as refusal:
@@ -77,16 +83,26 @@ class Piece(Entries):
         return self._report
 
 
-class Eager:
-    """With no `fallback`, it computes nothing that a kernel could."""
+def _what(tensor: torch.Tensor) -> str:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"a {type(tensor).__name__}, which is a subclass of Tensor"
+    return "a sparse, quantised, nested or lazily conjugated tensor"
 
-    def __init__(self, captured: Captured, fallback: Fallback | None, options: Options) -> None:
+
+class Eager:
+    """With no `fallback`, it computes nothing that a kernel could. `bodies` are the compiled graphs that it calls."""
+
+    def __init__(self, captured: Captured, fallback: Fallback | None, options: Options, bodies: Sequence[Any] = ()):
         if fallback and options.refuses(fallback.library):
             where = f" ({fallback.location})" if fallback.location else ""
             raise Unsupported(f"a strict run cannot leave {fallback.operation} to PyTorch: {fallback.reason}{where}")
         self.run: Callable[..., Any] = captured
         self.inputs, self.outputs, self.fallback = captured.inputs, captured.outputs, fallback
-        self.report = report_of(fallback) if fallback else Report()
+        self.bodies, self._own = bodies, report_of(fallback) if fallback else Report()
+
+    @property
+    def report(self) -> Report:
+        return joined([self._own, *(body.report for body in self.bodies)])
 
     def __call__(self, *values: Any) -> Any:
         if self.fallback and events.listeners:
@@ -94,5 +110,5 @@ class Eager:
         return self.run(*values)
 
     def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
-        rehearsal.reports.append(self.report)
+        rehearsal.reports.append(self._own)
         return lambda: self.run(*values)

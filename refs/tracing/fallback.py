@@ -26,6 +26,12 @@ _UPDATE_STATISTICS = (  # and their schemas do not say so
     "miopen_batch_norm",
     "native_batch_norm",
 )
+_COMMUNICATION = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_AFTER_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd")
+
+
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in _COMMUNICATION
 
 
 def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
@@ -51,7 +57,10 @@ def _call_on_copies(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
         if name in named:
             named[name] = substitute(named[name], torch.Tensor, copy)
     values = list(named.items())
-    return (*call(op, tuple(value for _, value in values[: len(args)]), tuple(values[len(args) :])), *copies)
+    results = call(op, tuple(value for _, value in values[: len(args)]), tuple(values[len(args) :]))
+    if is_collective(op):  # a program takes every result for finished
+        results = substitute(results, torch.Tensor, torch.ops._c10d_functional.wait_tensor)
+    return (*results, *copies)
 
 
 def _dense_results(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
@@ -64,14 +73,29 @@ def _dense_results(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
 FALLBACK = Prim(
     "fallback",
     Kind.GRAPH,
-    lambda op, args, keywords, reason: infer(_dense_results, op, args, keywords),
-    lambda op, args, keywords, reason: _call_on_copies(op, args, keywords),
-    "An operator, its arguments and keywords, and the reason why no ref ran.",
+    lambda op, args, keywords, reason, *after: infer(_dense_results, op, args, keywords),
+    lambda op, args, keywords, reason, *after: _call_on_copies(op, args, keywords),
+    "An operator, its arguments and keywords, the reason why no ref ran, and any tensor that it has to come after.",
 )
+
+
+def _record_collective(tracer: Tracer, op: OpOverload, args: tuple, keywords: tuple) -> tuple:
+    """Every process must make the same collectives in the same order. So each follows the last, and none is dropped."""
+    in_backward = getattr(tracer, "in_backward", False)
+    last = tracer.collectives.get(in_backward)
+    results = tracer.apply(FALLBACK, (op, args, keywords, "a collective", *([last] if last else [])))
+    tracer.collectives[in_backward] = tracer.node(results[0])
+    if not in_backward:
+        tracer.effects.append(tracer.collectives[in_backward])
+    return results
 
 
 def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[str, Any], reason: str) -> Any:
     """Traces `op(*args, **kwargs)` as one node, and returns what the operator would."""
+    if is_collective(op) and op.overloadpacket.__name__ in _AFTER_COLLECTIVES:
+        if args[0].storage.inputs:
+            raise Untraceable("it waits for a collective that began earlier")
+        return Traced(tracer.node(args[0]), args[0].storage, args[0].spec)
     returns = op._schema.returns
     lists = [isinstance(result.type, torch.ListType) for result in returns]
     if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
@@ -93,7 +117,11 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
     for name in _written(op):
         substitute(named.get(name), Traced, targets.append)
     try:
-        flat = tracer.apply(FALLBACK, (op, args, tuple(kwargs.items()), reason))
+        keywords = tuple(kwargs.items())
+        if is_collective(op):
+            flat = _record_collective(tracer, op, args, keywords)
+        else:
+            flat = tracer.apply(FALLBACK, (op, args, keywords, reason))
     except Exception as failure:  # the call is bad, or it has no shape rule; running it eagerly tells which
         raise Untraceable(f"the shapes that {op} returns are not known in advance ({failure})") from failure
     results = list(flat[: len(flat) - len(targets)])

@@ -37,8 +37,9 @@ from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
 from refs.tracing.symbolic_calls import PLAIN_QUERIES, SYMBOLIC_COMPOSITES, with_own_sizes
-from refs.tracing.torch_hooks import pop_mode, push_mode, saving_is_hooked
+from refs.tracing.torch_hooks import pop_mode, push_mode, saving_is_hooked, tensors_are_fake
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
+from refs.tracing.wrappers import holds_others
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 
@@ -142,13 +143,16 @@ class Recorder(Tracer):
         known = self.given.get(id(tensor))
         if known is None:
             if under_transform():
-                self.refuse("a torch.func transform is used")
+                self.refuse("a torch.func transform uses a tensor that it was not given")
             if not is_plain(tensor):
                 self.refuse(f"a {type(tensor).__name__} that is not plain dense memory is used")
             value = self.input(tensor, self.symbolic_specs.get(id(tensor)))
             known = self.given[id(tensor)] = Input(tensor, *stand_in(tensor, value), self.inputs[-1])
             self._reals[id(known.proxy)] = tensor
         return known.proxy
+
+    def loses_history(self, reason: str) -> None:
+        """Says that autograd follows other calls than the recorded ones, as it does for a tensor subclass."""
 
     def is_given(self, proxy: Proxy) -> bool:
         return id(proxy) in self._reals
@@ -335,8 +339,15 @@ class _Operators(Dispatcher):
         pop_mode(None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if op.namespace == "profiler":
+        if op.namespace == "profiler" or tensors_are_fake():
             return op(*args, **(kwargs or {}))
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            tensors: list[Tensor] = []
+            convert_leaves((args, kwargs or {}), Tensor, tensors.append)
+            with torch._C.DisableTorchFunction():
+                if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                    self.recorder.loses_history("it differentiates the operators of a tensor subclass")
+            return NotImplemented  # the subclass goes first, and its calls on what it holds come back here
         if op in PLAIN_QUERIES:
             with torch._C.DisableTorchFunction():
                 return PLAIN_QUERIES[op](*args)
@@ -367,7 +378,12 @@ class _Functions(TorchFunctionMode):
             recorder.refuse("tensor_split reads a tensor's data")  # from its memory, and not through an operator
         swapped: dict[int, torch.Tensor] = {}
 
-        def swap(tensor: torch.Tensor) -> Proxy:
+        wrappers: list[torch.Tensor] = []
+
+        def swap(tensor: torch.Tensor) -> torch.Tensor:
+            if type(tensor) is not Proxy and (holds_others(tensor) or tensors_are_fake()):
+                wrappers.append(tensor)
+                return tensor
             proxy = recorder.proxy(tensor)
             if proxy is not tensor:
                 swapped[id(proxy)] = tensor
@@ -378,9 +394,11 @@ class _Functions(TorchFunctionMode):
             recorder.sees_leaves = True
             if func is torch.autograd.grad and not recorder.in_backward and has_outside_history(args[0]):
                 recorder.refuse("autograd.grad goes through the history that an argument had before the call")
+        kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
+        if wrappers:
+            return func(*args, **kwargs)
         if func is Tensor.storage_offset:
             return to_torch(recorder.storage_offset(args[0].value))
-        kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
         if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:
             return attention(recorder, args, kwargs)
         if func is torch.nn.functional.one_hot:  # on a proxy, PyTorch's own composition would check no class

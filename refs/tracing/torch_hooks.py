@@ -13,3 +13,11 @@ pop_mode = _C._pop_torch_dispatch_stack
 def saving_is_hooked() -> bool:
     """Whether checkpointing or the like decides what happens to tensors saved for backward."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+is_transformed = _C._functorch.is_functorch_wrapped_tensor
+
+
+def tensors_are_fake() -> bool:
+    """Whether a fake mode is active, as when a subclass works out a result's shape."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None

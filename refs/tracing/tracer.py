@@ -4,8 +4,9 @@ A traced value is a strided view of a `Storage`, whose content is a node. A writ
 view finds its elements again by its strides, so aliasing needs no rule for each view operation.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,11 +54,19 @@ class Tracer(Context):
         self.tensors: list[torch.Tensor] = []  # the example for each input
         self.constants: list[int] = []  # the inputs whose tensors belong to the graph
         self.effects: list[Node] = []
+        self.collectives: dict[bool, Node] = {}  # the result of the latest one, by whether it is in backward
         self.origin: Origin | None = None  # the torch call being traced
         self.pinned = False  # whether the graph holds only for these storage offsets and sizes
         self._storages: dict[int, Storage] = {}
         self._spare_numbers = itertools.count(-1, -1)
         self._known: dict[tuple[Prim, str], Node] = {}
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For calls of whose results only the metadata is wanted."""
+        effects, collectives = list(self.effects), dict(self.collectives)
+        yield
+        self.effects, self.collectives = effects, collectives
 
     def input(self, tensor: torch.Tensor, spec: Spec | None = None) -> Traced:
         """Adds an input, whose `spec` may have symbolic sizes. Inputs that share storage see each other's writes."""

@@ -1,0 +1,17 @@
+"""Tensors that hold others. A trace lets them do their work, and records what that does to the proxies inside."""
+
+from typing import Any
+
+import torch
+
+from refs.tracing.torch_hooks import is_transformed
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether it is of a subclass that can be taken apart into plain tensors, as DTensor and torchao's are."""
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
+
+
+def holds_others(tensor: torch.Tensor) -> bool:
+    """Also true of what `torch.func`'s transforms wrap their arguments in."""
+    return is_transformed(tensor) or is_wrapper(tensor)
