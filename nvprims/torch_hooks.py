@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -103,6 +104,19 @@ def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]
 
 def dynamo_errors() -> tuple[type[Exception], ...]:
     return (torch._dynamo.exc.TorchDynamoException,)
+
+
+def break_at_missing_shape_rule(failure: BaseException | None) -> bool:
+    """If Dynamo failed as a custom operator has no shape rule, has it end its graphs at that operator from now on."""
+    while failure is not None:
+        frames = [frame for frame, _ in traceback.walk_tb(failure.__traceback__)]
+        definition = frames[-1].f_locals.get("self") if frames else None
+        if isinstance(definition, torch._library.custom_ops.CustomOpDef) and definition._abstract_fn is None:
+            is_new = not torch._dynamo.trace_rules.is_callable_disallowed(definition._opoverload)
+            torch._dynamo.trace_rules._disallowed_callable_ids.add(id(definition._opoverload))
+            return is_new
+        failure = failure.__cause__ or failure.__context__
+    return False
 
 
 def skip_frame(reason: str) -> NoReturn:

@@ -21,6 +21,7 @@ from prims.graph import Graph
 from prims.prim import Kind, Spec
 
 MAX_NODES = 1_000_000
+NOT_ON_GPU = 'its tensors are not on a GPU (executor="emulator" runs kernels on the CPU)'
 
 
 def target_for(graph: Graph, executor: str) -> Target | None:
@@ -74,7 +75,6 @@ def compile_graph(
 def _leave_to_pytorch(graph: Graph, options: Options) -> Program:
     program = compile_aten(graph)
     computed = [node for node in graph.nodes if node.prim.kind not in (Kind.VIEW, Kind.GRAPH, Kind.LIBRARY)]
-    reason = 'its tensors are not on a GPU (executor="emulator" runs kernels on the CPU)'
-    program.fallbacks += dict.fromkeys(as_fallback(node, reason) for node in computed)
+    program.fallbacks += dict.fromkeys(as_fallback(node, NOT_ON_GPU) for node in computed)
     refuse_if_strict(program.fallbacks, options)
     return program

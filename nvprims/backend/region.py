@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from executors import events
+from executors.driver.compile import NOT_ON_GPU
 from executors.options import Options
 from executors.program import Fallback
 from nvprims import torch_hooks
@@ -27,6 +28,7 @@ from nvprims.backend.steps import Eager, MustCut, Piece, Step
 from nvprims.backend.unwrapping import Unwrapping
 from nvprims.calls import fallbacks
 from nvprims.calls.lock import compiling
+from nvprims.calls.on_host import needs_gpu
 from nvprims.calls.reports import joined
 from nvprims.capture.trace import current_recorder
 from nvprims.reporting.report import Report
@@ -59,6 +61,7 @@ class Region:
         self._intercepted: Report | None = None  # for the latest call, if that ran eagerly as a whole
         self._whole: Step | None = None
         self._schedule: list[_Scheduled] = []
+        self._on_host = needs_gpu(options) and not any(map(nodes.is_on_gpu, everything))
         self.unused = [i for i, node in enumerate(self._placeholders) if not node.users]
         eager = {node: reason for node in self._body if (reason := _reason_to_cut(node, graph)) is not None}
         if eager or any(nodes.stream_of(node) is not None for node in self._body):
@@ -75,6 +78,9 @@ class Region:
         return self._run(args)
 
     def _run(self, args: tuple) -> Any:
+        if self._on_host:
+            self._intercepted = fallbacks.ran_eagerly("the captured graph", NOT_ON_GPU, self._heard)
+            return self._graph.forward(*args)
         self._intercepted = None
         if whole := self._whole:
             try:
@@ -174,7 +180,7 @@ class Region:
         self._schedule, self._whole = schedule[::-1], None
         left = [step.fallback for step, _ in kept if type(step) is Eager and step.fallback]
         left = [fallback for fallback in left if not fallback.library]
-        if left and all(type(step) is Eager and not step.bodies for step, _ in kept):
+        if left and not self._on_host and all(type(step) is Eager and not step.bodies for step, _ in kept):
             fallbacks.warn(Fallback("all of the captured graph", left[0].reason, left[0].location), self._heard)
 
     def _step(self, stretch: Stretch) -> Step:

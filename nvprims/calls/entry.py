@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from executors import events
 from executors.options import Options
 from nvprims.calls.body import write_body
+from nvprims.calls.on_host import entry_on_host, is_on_host
 from nvprims.capture import guards
 from nvprims.capture.graph import Trace
 from nvprims.capture.guards import Entry, Source
@@ -66,6 +67,8 @@ def compile_call(
         traced, source, sizes = attempt(SymbolicSizes())
         history.failure = str(failure).partition("\n")[0]
         events.log.info("sizes cannot be symbolic in %s: %s", fn, history.failure)
+    if not show and is_on_host(traced, options):
+        return Compiled(*entry_on_host(fn, traced, state), is_general=True)
     compiled = _compile(traced, state, source, options, sizes, from_dynamo)
     if show:
         show(traced)

@@ -29,6 +29,7 @@ _SETTINGS = {
     "accumulated_recompile_limit": 4096,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
     "capture_dynamic_output_shape_ops": True,  # the backend cuts there for less than a graph break costs
+    "allow_rnn": True,  # likewise
 }
 _numbers = itertools.count()
 _shared = BoundedCache(256)  # the layers of a model have one `forward`, and so one capture
@@ -80,10 +81,13 @@ class Capture:
             with Leftovers(self._options):
                 return self._run(fn, args, kwargs)
         except torch_hooks.dynamo_errors() as failure:
-            raise _unwrapped(failure, bool(ran)) from failure
+            error = _unwrapped(failure, bool(ran))
+            if not (torch_hooks.break_at_missing_shape_rule(failure) and isinstance(error, NotCaptured)):
+                raise error from failure
         finally:
             session.ran = outer
             restore()
+        return self(fn, args, kwargs, ran)
 
 
 def capture_for(fn: Any, options: Options) -> Capture:

@@ -12,12 +12,14 @@ from torch.compiler import is_dynamo_compiling
 
 from executors import events
 from executors.cache import BoundedCache
+from executors.driver.compile import NOT_ON_GPU
 from executors.options import Options
 from executors.program import Fallback, Unsupported
 from nvprims import torch_hooks
 from nvprims.calls import fallbacks
 from nvprims.calls.cache import MOST_SIGNATURES, Entries
 from nvprims.calls.entry import TraceFailed
+from nvprims.calls.on_host import needs_gpu
 from nvprims.calls.reports import joined
 from nvprims.capture.allowed import Transparent
 from nvprims.capture.guards import MISS
@@ -132,6 +134,8 @@ class Jitted(Entries, Transparent, Generic[P, R]):
 
     def _run_captured(self, reason: str, args: Any, kwargs: Any) -> Any:
         fn = self.__wrapped__
+        if needs_gpu(self._options) and not torch.cuda.is_available():
+            return self._run_eagerly(NOT_ON_GPU, args, kwargs, warns=True)
         self._capture = self._capture or capture_for(fn, self._options)
         graphs: list[Any] = []
         try:

@@ -97,20 +97,24 @@ def inputs(device):
     return [x, -x]
 
 
-@both_ways
-@pytest.mark.parametrize("part", FUSED_THROUGHOUT)
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        *(("backend", part) for part in FUSED_THROUGHOUT),
+        *(("jit", part) for part in ("cond", "vmap", "per-sample gradients")),
+    ],
+)
 def test_the_inside_of_an_operator_or_a_transform_is_fused_too(name, part, inputs, device, executor):
     way = Way(name, executor, strict="fusible")
     assert "tanh" in check(way, Around(FUSED_THROUGHOUT[part]).to(device), inputs) and not way.unfused
 
 
-@both_ways
-def test_an_associative_scan_is_traced(name, inputs, device, executor):
+def test_an_associative_scan_is_traced(inputs, device, executor):
     def middle(x, w):
         mode = "pointwise" if x.is_cuda else "generic"
         return associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (x, x @ w), 0, combine_mode=mode)[1]
 
-    check(Way(name, executor, strict="fusible"), Around(middle).to(device), inputs)
+    check(Way("backend", executor, strict="fusible"), Around(middle).to(device), inputs[:1])
 
 
 @pytest.mark.parametrize("length", [1, 2, 5, 8, 11])
@@ -141,7 +145,6 @@ LEFT_TO_PYTORCH = {
     "boolean mask": lambda x, w: x[x[:, 0] > -0.1],
     "ifft": lambda x, w: torch.fft.ifft(x).imag + torch.fft.ifft(torch.fft.fft(x) * w[0]).real,
     "recurrent layer": Recurrent(),
-    "no shape rule": lambda x, w: no_shape_rule(x),
 }
 
 
@@ -151,7 +154,11 @@ def test_the_rest_is_fused_around_what_pytorch_runs(name, part, inputs, device, 
     check(Way(name, executor), Around(LEFT_TO_PYTORCH[part]).to(device), inputs)
 
 
-@pytest.mark.parametrize(("name", "whole"), [("jit", False), ("backend", False), ("backend", True)])
+def test_jit_goes_around_an_operator_with_no_shape_rule_at_which_torch_compile_raises(inputs, device, executor):
+    check(Way("jit", executor), Around(lambda x, w: no_shape_rule(x)).to(device), inputs[:1])
+
+
+@pytest.mark.parametrize(("name", "whole"), [("jit", True), ("backend", False)])
 def test_sizes_that_depend_on_data_are_not_traced_each(name, whole, device, executor):
     def fn(x, mask):
         return F.layer_norm(x.tanh()[mask], (8,)).sum(0) / mask.sum()

@@ -255,3 +255,19 @@ def test_an_intermediate_is_freed_after_its_last_use(x, executor):
     fast = nvprims.jit(lambda x: functools.reduce(lambda a, _: watched(a.sin()), range(4), x), executor=executor)
     assert_close(fast(x), x.sin().sin().sin().sin())
     assert alive == [0] * 4 and len(fast.report.kernels) == 4
+
+
+@pytest.mark.parametrize(
+    "wrap", [nvprims.jit, functools.partial(torch.compile, backend="nvprims")], ids=["jit", "backend"]
+)
+def test_on_the_cpu_the_default_executor_calls_pytorch_s_own_operators(wrap):
+    def fn(x):
+        return torch.nn.functional.layer_norm(x, x.shape[1:]).softmax(0)
+
+    fast, x = wrap(fn), torch.randn(4, 6, requires_grad=True)
+    with pytest.warns(UserWarning, match="not on a GPU"):
+        fast(x)
+    with nvprims.record() as report:
+        y = fast(x)
+    assert torch.equal(y, fn(x)) and y.grad_fn.name() == "SoftmaxBackward0"
+    assert report.traces == 0 and "not on a GPU" in report.fallbacks[0].reason
