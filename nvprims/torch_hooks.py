@@ -146,7 +146,8 @@ def add_guard(guards: Sequence[Any], expressions: Sequence[str], names: dict[str
     def create_both(builder: Any, guard: Any) -> None:
         create(builder, guard)
         scope = {**torch._dynamo.guards._get_closure_vars(), **names, "G": builder.scope["G"]}
-        values = eval(f"lambda L: ({', '.join(expressions)},)", scope)
+        steady = [text for text in expressions if _is_steady(text, scope | {"L": builder.scope["L"]})]
+        values = eval(f"lambda L: [{', '.join(steady)}]", scope)
         expected = values(builder.scope["L"])
 
         def holds(variables: Any) -> bool:
@@ -159,6 +160,14 @@ def add_guard(guards: Sequence[Any], expressions: Sequence[str], names: dict[str
 
     if expressions:
         object.__setattr__(carrier, "create_fn", create_both)
+
+
+def _is_steady(expression: str, scope: dict[str, Any]) -> bool:
+    """Some of Dynamo's paths are not Python that can be run, or make a new object each time."""
+    try:
+        return eval(expression, scope) == eval(expression, scope)
+    except Exception:
+        return False
 
 
 def dynamo_locks() -> list[Any]:

@@ -15,6 +15,7 @@ from prims.layout import contiguous_strides, is_dense
 from prims.prim import Spec
 from refs.core.value import Untraceable
 from refs.tracing.proxy import Proxy
+from refs.tracing.wrappers import plain_parts
 
 
 class Nonlinearity(NamedTuple):
@@ -147,7 +148,8 @@ class Derivation:
             def note(gradients: tuple, _: tuple) -> None:
                 for gradient, is_used in zip(gradients, used):
                     if is_used and gradient is not None:
-                        passed.append((reached_by, recorder.node(recorder.proxy(gradient).value)))
+                        for part in plain_parts(gradient):
+                            passed.append((reached_by, recorder.node(recorder.proxy(part).value)))
 
             return note
 

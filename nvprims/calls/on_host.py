@@ -8,6 +8,7 @@ from executors import events
 from executors.driver.compile import NOT_ON_GPU, target_for
 from executors.options import Options
 from executors.program import Fallback
+from nvprims import torch_hooks
 from nvprims.calls import fallbacks
 from nvprims.capture import guards
 from nvprims.capture.graph import Trace
@@ -37,6 +38,7 @@ def entry_on_host(fn: Any, traced: Trace, state: State) -> tuple[Entry, Report]:
             events.fell_back(fallback)
         return fn(*args, **kwargs)
 
+    source.unchanged(torch_hooks.count_modes)
     if torch.cuda.is_available():
         guards.guard_settings(source, uses_attention=False)
         for name in guards.guard_state(source, state, traced.tensors):

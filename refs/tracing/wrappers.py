@@ -15,3 +15,10 @@ def is_wrapper(value: Any) -> bool:
 def holds_others(tensor: torch.Tensor) -> bool:
     """Also true of what `torch.func`'s transforms wrap their arguments in."""
     return is_transformed(tensor) or is_wrapper(tensor)
+
+
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors in a wrapper, or else the tensor itself."""
+    if not is_wrapper(tensor):
+        return [tensor] if isinstance(tensor, torch.Tensor) else []
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
