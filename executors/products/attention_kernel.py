@@ -24,11 +24,13 @@ from executors.lowering.terms import Term
 from executors.products.appends import Append, read_in_place, reads_written
 from executors.products.attention_calls import MAX_QUERIES, as_attention
 from executors.products.fetches import WIDEST, Unpacker, pairs
-from executors.products.templates import WARP, Declined, Draft, Grid, fits_alone, has_tensor_cores, variable
+from executors.products.templates import WARP, Declined, Draft, Grid, has_tensor_cores, variable
 from prims.graph import INPUT, Node
 
 _TILE = 8  # rows in half a tile, and its columns
 _MAX_CHUNKS = 32 * WARP  # of a warp: each lane has a word of bits for which are visible
+_VERY_LOW = -65504.0  # the lowest float16, which is also what PyTorch turns a boolean mask into for cuDNN
+_SAMPLED_KEYS = 64
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,13 @@ class Tuning:
     """Measured on an H100, with caches of 128 to 32,768 positions."""
 
     warps: int = 8  # in a block, where a multiprocessor must have room for two
-    lone_warps: int = 16  # where each block gets a multiprocessor of its own
+    lone_warps: int = 16  # where each block gets a multiprocessor of its own, and many others get none
+    few_blocks: float = 0.75  # the share of multiprocessors up to which that is so
     least_warps: int = 4
     widest_lean_head: int = 128  # with a wider one, a thread needs all the registers that it can have
     prefetch_bytes: int = 2**23  # that may be asked for before the mask is known
-    ahead: int = 0
-    crowd: bool = True
     long_chunk_width: int = 64  # up to this width of a head, the registers hold a chunk of 32 keys rather than 16
-    lone_block_bytes: int = 2**19  # that a block may read while most multiprocessors idle, before the library wins
+    lone_block_bytes: int = 2**18  # that a block may read while most multiprocessors idle, before the library wins
 
 
 TUNING = Tuning()
@@ -104,11 +105,9 @@ class _Attention:
         while self.cluster < properties.max_cluster and 2 * self.cluster * clusters <= properties.multiprocessors:
             if 2 * self.cluster * TUNING.least_warps > self.chunks:
                 break
-            if not (TUNING.crowd or fits_alone(2 * self.cluster * clusters, 2 * self.cluster, properties)):
-                break
             self.cluster *= 2
         self.blocks = clusters * self.cluster
-        is_lone = fits_alone(self.blocks, self.cluster, properties)
+        is_lone = self.blocks <= TUNING.few_blocks * properties.multiprocessors
         is_lean = width * len(self.halves) <= TUNING.widest_lean_head
         self.warps = TUNING.lone_warps if is_lone and is_lean else TUNING.warps
         self.blocks_per_sm = 2 if is_lean and not is_lone else 1
@@ -184,7 +183,7 @@ class _Attention:
             fetches.declare()
         first_keys = min(self.length, self.cluster * self.warps * self.chunk)
         if self.batches * self.groups * first_keys * self.key_bytes <= TUNING.prefetch_bytes:
-            self._prefetch(scope, "0")
+            self._prefetch(scope)
         for early in (True, False):
             if not early:
                 draft.line("nv::wait_for_previous_kernel();")
@@ -204,8 +203,6 @@ class _Attention:
             self._define_chunk("turn")
             hidden = "!nv::any_lane(lane == turn % 32 && visible >> turn / 32 & 1)"
             draft.line(f"if ({hidden if self.attention.bias else f'chunk >= {self.chunks}'}) continue;")
-            if TUNING.ahead and self.turns > 1:
-                self._prefetch(scope, "(turn + 1)")
             self._attend_to_chunk(scope.inner(), queries)
         draft.line("nv::let_next_kernel_start();")  # any sooner, and the next weights would hold up the keys
         self._merge(scope)
@@ -213,13 +210,13 @@ class _Attention:
         description = f"{team}; {self.members} heads share their keys, in chunks of {self.chunk}"
         return Grid(self.blocks, self.warps, self.cluster, self.blocks_per_sm, description)
 
-    def _prefetch(self, scope: Unpacker, turn: str) -> None:
+    def _prefetch(self, scope: Unpacker) -> None:
         """Each warp's first chunk sets out from memory before the queries or the mask are known."""
         draft, head, key = self.draft, self.group * self.members, variable("key", self.length)
         caches = (self.attention.key, self.attention.value)
         starts = [self._cached(node, head, key, ZERO + at) for node in caches for at in range(0, node.shape[3], 64)]
         with draft.block(""):
-            self._define_chunk(turn)
+            self._define_chunk("0")
             draft.define(key=f"chunk * {self.chunk} + lane")
             with draft.only_if(f"lane < {self.chunk}", f"key < {self.length}"):
                 draft.fetches(starts).prefetch(scope.inner())
@@ -227,25 +224,25 @@ class _Attention:
     def _find_visible(self, scope: Unpacker) -> None:
         """Sets a bit for each of the warp's chunks in which some row sees some key.
 
-        A bias of the dtype's lowest number hides a key too, provided that every row sees the first key in full.
+        A very low bias hides a key as minus infinity does, provided that each row sees some other key in full.
+        A sample of the keys has to show that.
         """
-        draft, bias = self.draft, self.attention.bias
+        draft, bias, key = self.draft, self.attention.bias, variable("key", self.length)
         if bias is None:
             return
-
-        def biases(scope: Unpacker, key: Index) -> list[str]:
-            return list(dict.fromkeys(scope.name(self._bias(ZERO + row, key)) for row in range(self.rows)))
-
-        lowest = torch.finfo(bias.dtype).min
-        sees_first = " & ".join(f"({name} > {lowest / 2!r}f)" for name in biases(scope, ZERO))
-        draft.line(f"const float hidden = {sees_first} ? {lowest!r}f : nv::minus_infinity();")
+        biases = list(dict.fromkeys(self._bias(ZERO + row, key) for row in range(self.rows)))
+        draft.line(f"bool sees[{len(biases)}] = {{}};")
+        with draft.loop("i", _SAMPLED_KEYS // WARP):
+            draft.define(key=f"(long long)(i * 32 + lane) * {self.length} / {_SAMPLED_KEYS}")
+            for row, name in enumerate(map(scope.inner().name, biases)):
+                draft.line(f"sees[{row}] |= {name} > {_VERY_LOW / 4}f;")
+        all_see = " & ".join(f"nv::any_lane(sees[{row}])" for row in range(len(biases)))
+        draft.line(f"const float hidden = {all_see} ? {_VERY_LOW}f : nv::minus_infinity();")
         draft.line("unsigned visible = 0;")
         with draft.loop("turn", self.turns, unroll=min(self.turns, 8)):
             self._define_chunk("turn")
             draft.define(key=f"min((Index)(chunk * {self.chunk} + lane % {self.chunk}), (Index){self.length - 1})")
-            is_hidden = " & ".join(
-                f"({name} <= hidden)" for name in biases(scope.inner(), variable("key", self.length))
-            )
+            is_hidden = " & ".join(f"({name} <= hidden)" for name in map(scope.inner().name, biases))
             draft.line(f"const bool seen = nv::any_lane(!({is_hidden})) && chunk < {self.chunks};")
             draft.line("visible |= (unsigned)(seen && lane == turn % 32) << turn / 32;")
 

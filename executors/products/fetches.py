@@ -199,8 +199,8 @@ class Fetches:
         for fetch in self.due(early):
             address, wanted = _place(inner, fetch)
             kind = "ONCE" if self.once and fetch.nbytes == WIDEST else "EARLY" if early else "PLAIN"
-            text = f"nv::fetch<{fetch.nbytes}, nv::{kind}>({address})"
-            text = f"{wanted} ? {text} : nv::Words<{fetch.nbytes}>{{}}" if wanted else text
+            form = f"<{fetch.nbytes}, nv::{kind}>"
+            text = f"nv::fetch_if{form}({wanted}, {address})" if wanted else f"nv::fetch{form}({address})"
             self.writer.line(f"{fetch.name}[{slot}] = {text};")
             inner.fetched |= fetch.places(slot)
 

@@ -80,8 +80,8 @@ class _Section:
         self.dtype = matmul.rows.dtype
         self.on_tensor_cores = self.dtype is not torch.float32 and has_tensor_cores(self.dtype, draft.properties)
         # CUDA cores take one row at a time, and its loads would wait behind those of the weights.
-        most_staged = tuned.TUNING.tensor_staged_bytes if self.on_tensor_cores else tuned.TUNING.staged_bytes
-        self.staged = needs_work(matmul.rows) or 4 * ceil_power(matmul.count) * matmul.depth <= most_staged
+        are_small = 4 * ceil_power(matmul.count) * matmul.depth <= tuned.TUNING.staged_bytes
+        self.staged = needs_work(matmul.rows) or (are_small and not self.on_tensor_cores)
         self.storage = storage = find_storage(lambda depth, column: self._weight(matmul, ZERO, depth, column), matmul)
         if not self.on_tensor_cores and matmul.count > _MAX_PLAIN_ROWS and storage.weight_bytes >= self.dtype.itemsize:
             raise Declined("CUDA cores would fall behind memory")
@@ -126,7 +126,8 @@ class _Section:
             tuning.fetch_registers // max(sum(fetches.registers for fetches in self.in_flight), 1),
         )
         own_steps = -(-tiling.steps // (sharing.warps * sharing.cluster))
-        self.rounds = -(-own_steps // max(most, 1))
+        fewest = -(-own_steps // max(most, 1))
+        self.rounds = next((n for n in range(fewest, fewest * 3 // 2 + 1) if own_steps % n == 0), fewest)
         self.slots = -(-own_steps // self.rounds)
         for fetches in self.in_flight:
             fetches.slots = self.slots

@@ -28,8 +28,6 @@ from prims.prim import Kind
 
 WARP = 32
 _REMEMBERED = 256  # kernels
-# A cluster lies within one group of multiprocessors, and those are uneven: 128 blocks in fours take an H100 two waves.
-_REACHED_BY_WIDE_CLUSTERS = 0.8
 _NARROW_INDEX = 2**30  # elements of a buffer that 32-bit indices reach, with room for the sums on the way
 
 
@@ -99,11 +97,6 @@ class _Lowering(Lowering):
 
 def has_tensor_cores(dtype: torch.dtype, properties: Properties) -> bool:
     return properties.capability >= ((7, 5) if dtype is torch.float16 else (8, 0))
-
-
-def fits_alone(blocks: int, cluster: int, properties: Properties) -> bool:
-    """Whether each block finds a multiprocessor of its own."""
-    return blocks <= properties.multiprocessors * (1 if cluster <= 2 else _REACHED_BY_WIDE_CLUSTERS)
 
 
 def variable(name: str, extent: int) -> Index:

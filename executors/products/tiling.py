@@ -14,7 +14,7 @@ from executors.lowering.index import ZERO, Index
 from executors.lowering.terms import Op, Term, reachable
 from executors.products.fetches import WIDEST
 from executors.products.matmuls import Matmul
-from executors.products.templates import Declined, fits_alone
+from executors.products.templates import Declined
 from executors.target import Properties
 from prims.graph import Node
 
@@ -31,15 +31,16 @@ class Tuning:
     warps: int = 8  # in a block, where there are tiles for several blocks on each multiprocessor
     lone_warps: int = 16  # where a multiprocessor gets one block, whose loads alone must cover memory's latency
     blocks_per_sm: int = 2  # blocks stay and loop over tiles, so that they make the rows only once
-    weight_registers: int = 40  # of a thread, for weights in flight
-    fetch_registers: int = 72  # for those and the rows together
+    weight_registers: int = 64  # of a thread, for weights in flight
+    fetch_registers: int = 96  # for those and the rows together
     prologue_registers: int = 64  # for the operands of a prologue; with more it is a kernel of its own
     sum_registers: int = 32
     least_busy: float = 0.7  # the share of multiprocessors below which clusters share each tile
+    # A cluster lies within one group of multiprocessors, and those are uneven: 128 lone blocks in fours take two waves.
+    reached_by_wide_clusters: float = 0.8
     row_traffic: float = 1.0  # bytes of rows that a tile may read for each byte of weights, before it is widened
     staged_bytes: int = 2**15  # of rows as floats, up to which CUDA cores read them from shared memory
-    tensor_staged_bytes: int = 0
-    max_cluster: int = 8
+    long_stretch: int = 64  # bytes of a tile that lie together; a longer one is not worth a wider cluster
 
 
 TUNING = Tuning()
@@ -134,10 +135,10 @@ def choose_tiling(
         depth //= 2
 
     def fits(columns: int) -> bool:
+        stretch = 0 if storage.along_depth else LANES_ACROSS * columns * storage.itemsize // storage.column_packing
+        cluster = min(properties.max_cluster, 2) if stretch > TUNING.long_stretch else properties.max_cluster
         rows_held = 2 * -(-matmul.count // 8) if on_tensor_cores else matmul.count
-        blocks = (
-            matmul.batch * matmul.width / (LANES_ACROSS * columns) * min(properties.max_cluster, TUNING.max_cluster)
-        )
+        blocks = matmul.batch * matmul.width / (LANES_ACROSS * columns) * cluster
         has_registers = products * columns * rows_held <= TUNING.sum_registers and columns * depth <= 128
         return has_registers and blocks >= TUNING.least_busy * properties.multiprocessors
 
@@ -166,13 +167,11 @@ def choose_sharing(tilings: list[Tiling], properties: Properties) -> Sharing:
     tiles = sum(tiling.matmul.batch * tiling.tiles for tiling in tilings)
     steps, processors = min(tiling.steps for tiling in tilings), properties.multiprocessors
     cluster = 1
-    while tiles * cluster < TUNING.least_busy * processors and cluster < min(
-        properties.max_cluster, TUNING.max_cluster
-    ):
+    while tiles * cluster < TUNING.least_busy * processors and cluster < properties.max_cluster:
         if steps < 2 * cluster * TUNING.warps:
             break
         cluster *= 2
-    is_lone = fits_alone(tiles * cluster, cluster, properties)
+    is_lone = tiles * cluster <= processors * (1 if cluster <= 2 else TUNING.reached_by_wide_clusters)
     warps = TUNING.lone_warps if is_lone else TUNING.warps
     while warps > 1 and warps * cluster > steps:
         warps //= 2

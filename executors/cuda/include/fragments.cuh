@@ -75,6 +75,17 @@ template <int BYTES, Loading HOW> NV_DEVICE Words<BYTES> fetch(const void* from)
   else return load(Words<BYTES>{});
 }
 
+// Zeros unless `wanted`. If ptxas saw the address, it would widen a neighbour's load over it, past the tensor's end.
+template <int BYTES, Loading HOW> NV_DEVICE Words<BYTES> fetch_if(bool wanted, const void* from) {
+  if constexpr (BYTES == 4 || BYTES == 8) {
+    from = wanted ? from : nullptr;
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(from));
+#endif
+  }
+  return wanted ? fetch<BYTES, HOW>(from) : Words<BYTES>{};
+}
+
 template <class S, int BYTES> NV_DEVICE Register<S> element(const Words<BYTES>& words, int i) {
   if constexpr (sizeof(S) == 8) return bit_cast<S>(words.word[2 * i] | (u64)words.word[2 * i + 1] << 32);
   else return Stored<S>::widen(bit_cast<S>(words.word[i * sizeof(S) / 4] >> i * sizeof(S) % 4 * 8));

@@ -52,13 +52,25 @@ def test_the_rotary_embedding_and_the_cache_updates_are_part_of_attention(dtype,
     assert [is_generated(kernel) for kernel in report.kernels] == [True] * 3 and not report.fallbacks
 
 
-def test_a_masked_tail_is_never_read(device, executor):
-    q, keys, values = (t.to(device, torch.float16) for t in (floats(1, HEADS, 1, HEAD), *caches()))
-    position = torch.tensor([40], device=device)
-    expected = attend(q, keys, values, position)
-    keys[:, :, 64:] = values[:, :, 64:] = torch.nan
-    got = nvprims.jit(attend, executor=executor)(q, keys, values, position)
-    torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)
+def masked(q, keys, values, bias):
+    return F.scaled_dot_product_attention(q, keys, values, bias)
+
+
+@pytest.mark.parametrize("low", [-torch.inf, torch.finfo(torch.bfloat16).min, -65504])
+def test_padding_and_a_masked_tail_are_never_used(low, device, executor):
+    q, keys, values = (t.to(device, torch.bfloat16) for t in (floats(1, GROUPS, 1, HEAD), *caches()))
+    bias = q.new_full((1, 1, 1, ROOM), low)
+    bias[..., 40:60] = 0
+    expected = masked(q, keys, values, bias)
+    keys[:, :, :32] = values[:, :, :32] = keys[:, :, 64:] = values[:, :, 64:] = torch.nan
+    got = nvprims.jit(masked, executor=executor)(q, keys, values, bias)
+    torch.testing.assert_close(got, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_a_very_low_bias_on_every_key_hides_none(device, executor):
+    q, keys, values = (t.to(device, torch.bfloat16) for t in (floats(1, GROUPS, 1, HEAD), *caches()))
+    got = nvprims.jit(masked, executor=executor)(q, keys, values, q.new_full((1, 1, 1, ROOM), -65536))
+    torch.testing.assert_close(got, masked(q, keys, values, None), atol=1e-2, rtol=1e-2)
 
 
 def test_a_query_that_comes_from_the_updated_cache_sees_the_update(device, executor):
