@@ -1,6 +1,6 @@
 """Reads a library call as a product of a few rows with a weight, if it is one."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -17,7 +17,8 @@ _LEAST_WEIGHTS = 2**14
 _LEAST_SIDE = 32  # with a shorter one, most lanes or most multiprocessors would have nothing to do
 
 
-class Matmul(NamedTuple):
+@dataclass(frozen=True)
+class Matmul:
     """`beta * bias + alpha * rows @ weight` for each of `batch` matrices. If `flipped`, it is `weight @ rows`.
 
     There are `count` rows, each as long as `depth`, and the weight has `width` columns.

@@ -1,86 +1,46 @@
 """The template for products of few rows. `tiling.py` has its words.
 
 Products whose results meet in the epilogue form a *section*, and share their tiles. Each section has its own blocks.
-A warp keeps several steps of weights in flight, and replaces each as soon as it has used it. The warps' sums meet in
-shared memory and are added in a fixed order, and then one thread computes the epilogue of each element.
+A warp keeps several steps of weights in flight, and replaces each as soon as it has used it.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
-import prims
 from executors.cuda.expressions import STORAGE
-from executors.lowering.index import ZERO, Index, coordinates
+from executors.lowering.index import ZERO, Index
 from executors.lowering.terms import Op, Term, reachable
-from executors.products import tiling as tuned
+from executors.products.epilogue import Epilogue, Results, open_calls
 from executors.products.fetches import Unpacker, pairs
-from executors.products.matmuls import Matmul, as_matmul
+from executors.products.matmuls import Matmul
 from executors.products.rows import LoadedRows, StagedRows, as_float, matrix_point, needs_work, or_else
-from executors.products.templates import WARP, Declined, Draft, Grid, has_tensor_cores, variable
-from executors.products.tiling import LANES_ACROSS, LANES_DEEP, Sharing, choose_sharing, choose_tiling, find_storage
+from executors.products.templates import Declined, Draft, Grid, has_tensor_cores, variable
+from executors.products.tiling import (
+    LANES_ACROSS,
+    LANES_DEEP,
+    TUNING,
+    Sharing,
+    choose_sharing,
+    choose_tiling,
+    find_storage,
+)
 from executors.scheduling.heuristics import ceil_power
-from prims.graph import PICK, Node, ancestors
-from prims.layout import contiguous_strides
 
 _TILE_ROWS = 8  # that one instruction of the tensor cores takes
 _MAX_PLAIN_ROWS = 8  # that CUDA cores multiply as fast as memory delivers float32 weights
-_PADDING = 4  # floats after each row of partial sums, to spread them over the banks
-
-
-@dataclass
-class _Results:
-    """Results that are stored, each with the node that defines it, and the products that they come from."""
-
-    stores: list[tuple[Node, Node]]
-    totals: dict[Node, Matmul]  # by the float32 node that stands for the plain sum of products
-
-
-def _open_calls(draft: Draft) -> list[_Results]:
-    """Writes the scaling and the bias of each call as prims on its plain sum, and groups the results by section."""
-    totals: dict[Node, Matmul] = {}
-    opened: dict[Node, Node] = {}
-
-    def rule(old: Node, node: Node) -> Node:
-        if node.prim is not PICK:
-            return node
-        call = node.args[0]
-        if call not in opened:
-            matmul = as_matmul(call)
-            assert matmul is not None
-            value = Node(prims.full, (node.shape, 0, torch.float32, draft.device))
-            totals[value] = matmul
-            value = value if matmul.alpha == 1 else Node(prims.mul, (value, float(matmul.alpha)))
-            if matmul.bias is not None:
-                bias = Node(prims.convert_element_type, (matmul.bias, torch.float32))
-                dims = tuple(range(len(node.shape) - len(bias.shape), len(node.shape)))
-                bias = Node(prims.broadcast_in_dim, (bias, node.shape, dims))
-                bias = bias if matmul.beta == 1 else Node(prims.mul, (bias, float(matmul.beta)))
-                value = Node(prims.add, (value, bias))
-            opened[call] = Node(prims.convert_element_type, (value, node.dtype), node.spec)
-        return opened[call]
-
-    sections: list[_Results] = []
-    for stored, definition in zip(draft.graph.outputs, draft.graph.rewrite(rule).outputs):
-        own = _Results([(stored, definition)], {n: totals[n] for n in ancestors([definition]) if n in totals})
-        for other in [section for section in sections if not own.totals.keys().isdisjoint(section.totals)]:
-            sections.remove(other)
-            own = _Results(other.stores + own.stores, other.totals | own.totals)
-        sections.append(own)
-    return sections
 
 
 class _Section:
-    def __init__(self, draft: Draft, results: _Results) -> None:
+    def __init__(self, draft: Draft, results: Results) -> None:
         self.draft, self.results = draft, results
         self.matmuls = list(results.totals.values())
         self.matmul = matmul = self.matmuls[0]
         self.dtype = matmul.rows.dtype
         self.on_tensor_cores = self.dtype is not torch.float32 and has_tensor_cores(self.dtype, draft.properties)
         # CUDA cores take one row at a time, and its loads would wait behind those of the weights.
-        are_small = 4 * ceil_power(matmul.count) * matmul.depth <= tuned.TUNING.staged_bytes
+        are_small = 4 * ceil_power(matmul.count) * matmul.depth <= TUNING.staged_bytes
         self.staged = needs_work(matmul.rows) or (are_small and not self.on_tensor_cores)
         self.storage = storage = find_storage(lambda depth, column: self._weight(matmul, ZERO, depth, column), matmul)
         if not self.on_tensor_cores and matmul.count > _MAX_PLAIN_ROWS and storage.weight_bytes >= self.dtype.itemsize:
@@ -89,7 +49,6 @@ class _Section:
             matmul, storage, len(self.matmuls), self.on_tensor_cores, self.staged, draft.properties
         )
         self.row_tiles = -(-matmul.count // _TILE_ROWS)
-        self.pitch = self.tiling.tile_width + _PADDING
 
     def _weight(self, matmul: Matmul, batch: Index, depth: Index, column: Index) -> Term:
         def at(depth: Index, column: Index) -> tuple[Index, ...]:
@@ -99,7 +58,7 @@ class _Section:
 
     def plan(self, sharing: Sharing) -> None:
         """Lowers the weights and the rows, and decides how many steps a warp keeps in flight."""
-        draft, tiling, tuning = self.draft, self.tiling, tuned.TUNING
+        draft, tiling = self.draft, self.tiling
         self.sharing = sharing
         # Clusters for each matrix of the batch. If there are fewer than tiles, they loop.
         self.places = max(1, min(tiling.tiles, int(tiling.tiles / sharing.turns)))
@@ -122,8 +81,8 @@ class _Section:
             self.rows = LoadedRows(draft, tiling, names, self.on_tensor_cores)
         self.in_flight = [self.weights, *([self.rows.fetches] if self.on_tensor_cores and not self.staged else [])]
         most = min(
-            tuning.weight_registers // max(self.weights.registers, 1),
-            tuning.fetch_registers // max(sum(fetches.registers for fetches in self.in_flight), 1),
+            TUNING.weight_registers // max(self.weights.registers, 1),
+            TUNING.fetch_registers // max(sum(fetches.registers for fetches in self.in_flight), 1),
         )
         own_steps = -(-tiling.steps // (sharing.warps * sharing.cluster))
         fewest = -(-own_steps // max(most, 1))
@@ -150,12 +109,13 @@ class _Section:
             draft.define(
                 **{name: f"min(across + {_TILE_ROWS * i}, {count - 1})" for i, name in enumerate(self.rows.names)}
             )
-        draft.shared("float", "partials", 4 * self.sharing.warps * len(self.matmuls) * count * self.pitch)
         staged = self.rows if isinstance(self.rows, StagedRows) else None
-        for declared in (*self.in_flight, *([staged] if staged else [])):
-            declared.declare()
-        epilogue = _Epilogue(self)
-        epilogue.fetches.declare()
+        if staged:
+            staged.declare()
+        for fetches in self.in_flight:
+            fetches.declare()
+        epilogue = Epilogue(draft, self.results, self.tiling, self.sharing)
+        epilogue.declare()
         if not self.loops:
             draft.define(tile="first_tile")
         for early in (True, False):
@@ -208,7 +168,7 @@ class _Section:
             for fetches in self.in_flight:
                 fetches.issue(scope, "slot", early)
 
-    def _tile(self, scope: Unpacker, epilogue: "_Epilogue") -> None:
+    def _tile(self, scope: Unpacker, epilogue: Epilogue) -> None:
         draft, tiling, products, loops = self.draft, self.tiling, len(self.matmuls), self.loops
         if self.on_tensor_cores:
             draft.line(f"float sums[{products}][{tiling.columns // 2}][{self.row_tiles}][4] = {{}};")
@@ -226,11 +186,8 @@ class _Section:
                     (self._multiply_tiles if self.on_tensor_cores else self._multiply_elements)(inner)
                 if loops or self.rounds > 1:
                     self._issue(scope, "next_tile", "next_round", f"next_tile < {tiling.tiles}")
-        self._share_sums()
-        if self.sharing.cluster > 1:
-            self._add_up_warps()
-        draft.line(f"nv::sync_cluster<{self.sharing.cluster}>();")
-        epilogue.store(scope)
+        self._share_sums(epilogue)
+        epilogue.finish(scope)
         if loops or self.sharing.cluster > 1:  # the sums must stay until all have read them
             draft.line(f"nv::sync_cluster<{self.sharing.cluster}>();")
 
@@ -271,14 +228,9 @@ class _Section:
                 for weight, value in zip(run, values):
                     draft.line(f"{total} = fmaf({weight}, {value}, {total});")
 
-    def partial(self, warp: str, product: str | int, row: str, column: str) -> str:
-        """C++ for the address of a warp's sum. Within a row, the sums of one column of all the patches lie together."""
-        line = f"({warp} * {len(self.matmuls)} + {product}) * {self.matmul.count} + {row}"
-        return f"partials + ({line}) * {self.pitch} + {column}"
-
-    def _share_sums(self) -> None:
+    def _share_sums(self, epilogue: Epilogue) -> None:
         draft, columns, count = self.draft, self.tiling.columns, self.matmul.count
-        place = self.partial("warp", "product", "row", f"column * {LANES_ACROSS} + across")
+        place = epilogue.partial("warp", "product", "row", f"column * {LANES_ACROSS} + across")
         with draft.loop("product", len(self.matmuls)), draft.loop("column", columns):
             if self.on_tensor_cores:
                 with draft.loop("i", 2 * self.row_tiles):
@@ -291,68 +243,6 @@ class _Section:
                     draft.line(f"const float total = nv::across<{LANES_DEEP}>(sums[product][column][row]);")
                     draft.line(f"if (deep == 0) *({place}) = total;")
 
-    def _add_up_warps(self) -> None:
-        """Into the first warp's sums, so that each block reads only one number from each other."""
-        draft, width, warps = self.draft, self.tiling.tile_width, self.sharing.warps
-        lines = len(self.matmuls) * self.matmul.count
-        draft.line("nv::sync_block();")
-        with draft.block(f"for (int at = threadIdx.x; at < {lines * width}; at += {WARP * warps})"):
-            draft.line(f"float* const first = partials + at / {width} * {self.pitch} + at % {width};")
-            draft.line(f"*first = nv::sum_partials<1, {warps}, {lines * self.pitch}>(first);")
-
-
-class _Epilogue:
-    """The elements of a tile are spread over the threads of its cluster. Their operands are fetched before the sums."""
-
-    def __init__(self, section: _Section) -> None:
-        self.section, self.draft = section, section.draft
-        matmul, sharing, lowering = section.matmul, section.sharing, section.draft.lowering
-        self.own = matmul.count * section.tiling.tile_width // sharing.cluster
-        batch, row, column = (
-            variable("batch", matmul.batch),
-            variable("row", matmul.count),
-            variable("column", matmul.width),
-        )
-        within = column * matmul.count + row if matmul.flipped else row * matmul.width + column
-        self.position = batch * (matmul.count * matmul.width) + within
-        self.totals = [self.draft.given(f"total{i}") for i in range(len(section.matmuls))]
-        lowering.supplied.update(zip(section.results.totals, self.totals))
-        self.values = [
-            (stored, lowering.value(node, coordinates(self.position, node.shape, contiguous_strides(node.shape))))
-            for stored, node in section.results.stores
-        ]
-        turns = -(-self.own // (WARP * sharing.warps))
-        self.fetches = self.draft.fetches([term for _, term in self.values], turns)
-
-    @contextmanager
-    def _own_elements(self) -> Iterator[None]:
-        draft, section = self.draft, self.section
-        width = section.tiling.tile_width
-        with draft.loop("turn", self.fetches.slots):
-            draft.define(own=f"turn * {WARP * section.sharing.warps} + threadIdx.x", at=f"part * {self.own} + own")
-            draft.define(row=f"at / {width}", within=f"at % {width}")
-            patch = f"tile * {LANES_ACROSS} + within % {LANES_ACROSS}"
-            draft.define(column=f"({patch}) * {section.tiling.columns} + within / {LANES_ACROSS}")
-            with draft.only_if(f"own < {self.own}", f"column < {section.matmul.width}"):
-                yield
-
-    def issue(self, scope: Unpacker, early: bool | None) -> None:
-        if self.fetches.due(early):
-            with self._own_elements():
-                self.fetches.issue(scope, "turn", early)
-
-    def store(self, scope: Unpacker) -> None:
-        draft, section, (warps, cluster, *_) = self.draft, self.section, self.section.sharing
-        form = f"<{cluster}, {warps if cluster == 1 else 1}, {len(self.totals) * section.matmul.count * section.pitch}>"
-        with self._own_elements():
-            inner = self.fetches.arrived(scope, "turn")
-            for product, total in enumerate(self.totals):
-                first = section.partial("0", product, "row", "within")
-                inner.names[total] = inner.define("float", "total", f"nv::sum_partials{form}({first})")
-            for stored, term in self.values:
-                value = inner.name(inner.stored_value(term, stored.dtype))
-                draft.line(f"nv::write_one({inner.address(stored, self.position)}, {value});")
-
 
 def _capped(value: str, count: int, multiple: int) -> str:
     """Lanes past the end repeat the last of `count`."""
@@ -360,7 +250,7 @@ def _capped(value: str, count: int, multiple: int) -> str:
 
 
 def write_products(draft: Draft) -> Grid:
-    sections = [_Section(draft, results) for results in _open_calls(draft)]
+    sections = [_Section(draft, results) for results in open_calls(draft)]
     sharing = choose_sharing([section.tiling for section in sections], draft.properties)
     for section in sections:
         section.plan(sharing)

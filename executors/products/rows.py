@@ -13,10 +13,9 @@ import torch
 import prims
 from executors.lowering.index import Index, coordinates
 from executors.lowering.terms import Op, Term
-from executors.products import tiling as tuned
 from executors.products.fetches import Unpacker, pairs
 from executors.products.templates import WARP, Declined, Draft, variable
-from executors.products.tiling import LANES_DEEP, Tiling
+from executors.products.tiling import LANES_DEEP, TUNING, Tiling
 from executors.scheduling.heuristics import ceil_power
 from prims.graph import Node, ancestors
 from prims.layout import contiguous_strides
@@ -106,7 +105,7 @@ class StagedRows(Rows):
         self.run = self.run_of("made_row")
         inputs = [term for _, terms, _ in self.passes for term in terms]
         self.fetches = draft.fetches([*inputs, *self.run], self.turns)
-        if self.fetches.registers * self.turns > tuned.TUNING.prologue_registers:
+        if self.fetches.registers * self.turns > TUNING.prologue_registers:
             raise Declined("making the rows again in every block would not pay")
         words = tiling.depth // 2 if packed else tiling.depth
         self.piece = min(words, 4)  # words that move at once
