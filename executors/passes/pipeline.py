@@ -12,6 +12,7 @@ from executors.passes.layouts import transpose_large_operands, transpose_small_o
 from executors.passes.legalize import Destination, Legalized, Rule, Sweep
 from executors.passes.matmul_padding import pad_matmuls
 from executors.passes.one_hot import one_hot_scatter, one_hot_sum
+from executors.passes.patches import multiply_patches
 from executors.passes.precision import choose_precision, round_as_eager
 from executors.passes.reductions import apply_strategy, drop_empty_reduction, drop_single_reduction
 from executors.passes.reinplace import copy_updates_from_inputs, scatter_in_place
@@ -41,6 +42,7 @@ def _eager_numerics(options: Options) -> bool:
 WHOLE_GRAPH = [
     Pass(use_cheap_masks, _own_masks),
     Pass(compute_in_pairs, _own_numerics),
+    Pass(multiply_patches, _own_numerics),
     Pass(pad_matmuls, _own_numerics),
     Pass(choose_precision, _own_numerics),
     Pass(round_as_eager, _eager_numerics),
