@@ -157,8 +157,12 @@ def guard_leaves(source: Source, names: Sequence[str], tensors: Sequence[torch.T
 
 
 def _sharing(*tensors: torch.Tensor) -> list[int]:
+    """A number for each tensor's storage, or none if they all differ."""
+    addresses = list(map(torch_hooks.storage_address, tensors))
+    if len(set(addresses)) == len(addresses):
+        return []
     numbers: dict[int, int] = {}
-    return [numbers.setdefault(address, len(numbers)) for address in map(torch_hooks.storage_address, tensors)]
+    return [numbers.setdefault(address, len(numbers)) for address in addresses]
 
 
 def _placement(*tensors: torch.Tensor) -> list[tuple]:
