@@ -6,6 +6,7 @@ import statistics
 import struct
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from executors.runtime import disk_cache
 from executors.scheduling.heuristics import candidates
 from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Schedule
-from executors.target import Target
+from executors.target import BuildError, Target
 from executors.torch_hooks import outside_modes
 from prims.graph import Node
 from prims.layout import span
@@ -67,6 +68,17 @@ def time_jobs(jobs: list[Job], target: Target) -> list[float]:
     return medians
 
 
+def _usable(jobs: list[Job], target: Target) -> list[int]:
+    """The positions of those that compile, and that the device will load."""
+    builds = [target.build(complete(job.name, job.schedule, [job.template]).code) for job in jobs]
+    usable = []
+    for position, build in enumerate(builds):
+        with suppress(BuildError):
+            build()
+            usable.append(position)
+    return usable
+
+
 def _can_run_on_scratch(problem: Problem) -> bool:
     """Made-up indices could be out of range, and a view of an input may reach beyond it."""
     if problem.exceeded:
@@ -91,10 +103,13 @@ def tuner(target: Target, limit: int, measure: Callable = time_jobs) -> Callable
         key = hashlib.sha256(repr(facts).encode()).hexdigest()
         if (remembered := disk_cache.read(key)) is not None:
             return schedules[int(remembered)]
+        jobs = [default, *map(with_schedule, schedules[1:])]
+        if len(usable := _usable(jobs, target)) < 2:
+            return schedules[min(usable, default=0)]
         print(f"nvprims: tuning {default.name}, {len(schedules)} schedules", end="", file=sys.stderr, flush=True)
-        times = measure([default, *map(with_schedule, schedules[1:])], target)
-        best = min(range(len(times)), key=lambda k: times[k] / (_MARGIN if k else 1))
-        print(f": {times[0]:.1f} us to {times[best]:.1f} us", file=sys.stderr)
+        times = dict(zip(usable, measure([jobs[k] for k in usable], target)))
+        best = min(times, key=lambda k: times[k] / (_MARGIN if k else 1))
+        print(f": {times[usable[0]]:.1f} us to {times[best]:.1f} us", file=sys.stderr)
         disk_cache.write(key, str(best).encode())
         return schedules[best]
 

@@ -80,6 +80,16 @@ def test_the_report_says_what_was_replayed_and_why_not(compiled, new):
     assert all("CUDA graphs: " in half for half in str(report).split("\nbackward: "))
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_the_mode_takes_the_option_too(watch, executor, new, cuda_graphs):
+    x, w = new(), new()
+    for _ in range(6):
+        with nvprims.TorchRefsNvfuserMode(executor=executor, min_bytes=0, cuda_graphs=cuda_graphs):
+            result = shallow(x, w) * 2
+        assert_close(result, shallow(x, w) * 2)
+    assert watch.notes and bool(watch.replays) == cuda_graphs
+
+
 def test_a_functions_report_tells_of_its_replays(jit, new):
     fast, x, w = jit(shallow), new(), new().requires_grad_()
     fast(x, w)

@@ -1,16 +1,19 @@
 """No kernel asks for more shared memory than its device has."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nvprims
-from executors.driver import jobs
+from executors.driver import autotune, jobs
+from executors.driver.plan import make_plan
+from executors.options import Options
 from executors.runtime.emulator.target import emulator_target
 from executors.scheduling.heuristics import candidates
-from executors.target import Properties
+from executors.target import BuildError, Properties
 
 KB = 1024
 DEVICES = {
@@ -70,3 +73,22 @@ def test_a_leaner_schedule_computes_the_same(shared_per_block, monkeypatch):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     assert any(job.schedule != wanted for wanted, job in written)
     assert max(job.template.shared_bytes for _, job in written) <= shared_per_block
+
+
+def test_tuning_passes_over_a_candidate_that_the_device_will_not_load(monkeypatch, tmp_path):
+    def refuse():
+        raise BuildError("it needs too much")
+
+    def build(code):
+        return refuse if texts.setdefault(code.text, len(texts)) == 1 else lambda: None
+
+    def measure(jobs, target):
+        timed.extend(jobs)
+        return [2.0, 1.0]
+
+    monkeypatch.setenv("NVPRIMS_CACHE_DIR", str(tmp_path))
+    texts, timed, target = {}, [], SimpleNamespace(properties=Properties(), build=build)
+    (graph,) = nvprims.explain(lambda x: x.amax(1), torch.empty(3000, 520), executor="aten").graphs
+    chooser = autotune.tuner(target, 3, measure)
+    (launch,) = make_plan(graph, Options("emulator"), torch.device("cpu"), Properties(), (), chooser).steps
+    assert len(timed) == 2 and launch.jobs[0].schedule == timed[1].schedule and len(texts) == 3
