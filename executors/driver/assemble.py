@@ -31,6 +31,9 @@ from prims.prim import Kind, Spec
 from prims.sizes import Symbolic, Symbols, identical
 from refs.tracing.fallback import FALLBACK
 
+_ADDMM = torch.ops.aten.addmm
+ACCUMULATING = {_ADDMM.default: _ADDMM.out, _ADDMM.dtype: _ADDMM.dtype_out}  # these can write over what they add to
+
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Symbolic):
@@ -112,6 +115,8 @@ class _Assembler:
 
     def call_operator(self, node: Node) -> None:
         operator, *args = node.args
+        if total := self.plan.reused.get(node):
+            operator, args = ACCUMULATING[operator], [args[0], (*args[1], ("out", total))]
         picks = [[pick for pick in self.picks[node] if pick.args[1] == i] for i in range(len(node.spec))]
         arguments = self.argument(tuple(args))
         results = tuple(self.new_buffer(*nodes) if nodes else None for nodes in picks)

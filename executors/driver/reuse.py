@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import prims
 from executors.cuda.source import complete
+from executors.driver.assemble import ACCUMULATING
 from executors.driver.plan import Plan, PlannedLaunch
 from prims.graph import PICK, Node, Update
 from prims.prim import Kind
-from prims.sizes import hint
+from prims.sizes import hint, identical
 
 LEAST_DONATED_BYTES = 2**20  # asking who else holds an input costs the host more than an allocation
 _MAKE_OWN_RESULTS = (prims.matmul, prims.convolution, prims.convolution_backward)  # others may return views
@@ -67,9 +68,30 @@ def _candidates(launch: PlannedLaunch) -> Iterator[tuple[str, Node, Node]]:
             yield read, sources[result], sources[read]
 
 
+def _accumulating(plan: Plan) -> dict[Node, Node]:
+    """The products that are added to another which nothing else needs, each with that one."""
+    users = Counter(_buffer(node) for step in plan.steps for node in _used_by(step) if not _is_pick(step))
+    users.update(map(_buffer, plan.graph.outputs))
+    found, recent = {}, set()  # the products since any other call, which may part one CUDA graph from the next
+    for step in plan.steps:
+        if isinstance(step, Node) and step.prim is prims.matmul:
+            op, (total, *_), _ = step.args
+            is_dead = total.prim is PICK and total.args[0] in recent and users[_buffer(total)] == 1
+            if op in ACCUMULATING and is_dead and identical(total.spec, step.spec[0]):
+                found[step] = total
+            recent.add(step)
+        elif not isinstance(step, PlannedLaunch) and not _is_pick(step):
+            recent.clear()
+    return found
+
+
+def _is_pick(step: PlannedLaunch | Node | Update) -> bool:
+    return isinstance(step, Node) and step.prim is PICK
+
+
 def reuse_buffers(plan: Plan) -> Plan:
     """Launches of one text keep sharing a kernel: in all of them, a field is read coherently if one needs that."""
-    reused: dict[Node, Node] = {}
+    reused = _accumulating(plan)
     overwritten: dict[str, set[str]] = defaultdict(set)
     for launch, field, result, dead in _choose(plan):
         reused[result] = dead

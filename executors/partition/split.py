@@ -116,11 +116,17 @@ def _choose(graph: Graph, forward: Graph, late: set[Node], mutated: Collection[N
     return {node for node, vertex in entries.items() if vertex in beyond}
 
 
-def partition(graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node]) -> Partition:
-    """The graph's last inputs are the cotangents, and its outputs after the first `outputs` are the gradients."""
+def partition(
+    graph: Graph, outputs: int, cotangents: int, mutated: Collection[Node], early: Sequence[Node] = ()
+) -> Partition:
+    """The graph's last inputs are the cotangents, and its outputs after the first `outputs` are the gradients.
+
+    Forward also computes the `early` nodes, though only backward reads them.
+    """
     first = len(graph.inputs) - cotangents
     forward = replace(graph, inputs=graph.inputs[:first], outputs=graph.outputs[:outputs])
-    gradients, done = graph.outputs[outputs:], set(forward.nodes)
+    computed = replace(forward, outputs=[*forward.outputs, *early]) if early else forward
+    gradients, done = graph.outputs[outputs:], set(computed.nodes)
     late = set(graph.inputs[first:])  # what must run in backward. That includes calls which checkpointing repeats.
     for node in graph.nodes:
         must_wait = is_call(node) or node.prim is prims.seed or any(operand in late for operand in node.operands)
@@ -130,7 +136,7 @@ def partition(graph: Graph, outputs: int, cotangents: int, mutated: Collection[N
         node if node.root in late else Node(prims.clone, (node, contiguous_strides(node.shape))) for node in gradients
     ]
     late.update(ends)
-    again = _choose(graph, forward, late, mutated)
+    again = _choose(graph, computed, late, mutated)
 
     def is_saved(node: Node) -> bool:
         return node.root is node and node not in late and node not in again

@@ -3,6 +3,8 @@
 Made by a comparison, such a row needs no memory, and its sum is its hot element.
 """
 
+from typing import Any
+
 import torch
 
 import prims
@@ -10,9 +12,10 @@ from executors.passes.accumulators import FOLDS
 from executors.passes.legalize import Sweep
 from executors.passes.precision import CASTS
 from prims.graph import Node
+from prims.prim import Prim
 
 
-def _counts_along(node: Node, dim: int) -> bool:
+def counts_along(node: Node, dim: int) -> bool:
     """Whether its elements are their own index along `dim`."""
     root = node.root
     if root.prim is prims.convert_element_type and root.dtype is torch.int32 and root.numel < 2**31:
@@ -22,10 +25,18 @@ def _counts_along(node: Node, dim: int) -> bool:
 
 
 def one_hot_scatter(old: Node, node: Node, sweep: Sweep) -> Node | None:
+    return as_comparison(node)
+
+
+def as_comparison(node: Node) -> Node | None:
     """`where(iota == label, hot, cold)`, if `node` scatters one element into each row of a constant."""
     if node.prim is not prims.scatter:
         return None
-    make, (base, indices, source, combine) = sweep.make, node.args
+
+    def make(prim: Prim, *args: Any) -> Node:
+        return Node(prim, args, origin=node.origin)
+
+    base, indices, source, combine = node.args
     base, is_cast = base.root, False
     while base.prim is prims.clone or base.prim in CASTS:
         base, is_cast = base.args[0].root, is_cast or base.prim in CASTS
@@ -35,7 +46,7 @@ def one_hot_scatter(old: Node, node: Node, sweep: Sweep) -> Node | None:
     picked = [d for d in dims if len(source.shape) == len(dims) and source.shape[d] != node.shape[d]]
     if len(picked) != 1 or source.shape[dim := picked[0]] != 1:
         return None
-    if not all(_counts_along(indices[d], d) for d in dims if d != dim):
+    if not all(counts_along(indices[d], d) for d in dims if d != dim):
         return None
     counter, cold = make(prims.iota, node.shape[dim], node.spec.device), base.args[1]
     label = make(prims.gather, counter, (indices[dim],))  # which checks it
@@ -59,9 +70,9 @@ def one_hot_sum(old: Node, node: Node, sweep: Sweep) -> Node | None:
     (test, hot, cold), (dim,) = source.args, dims
     if isinstance(cold, Node) or cold != 0 or test.prim is not prims.eq or len(test.operands) != 2:
         return None
-    counter, label = test.args if _counts_along(test.args[0], dim) else test.args[::-1]
+    counter, label = test.args if counts_along(test.args[0], dim) else test.args[::-1]
     constant = all(a.shape == source.shape and a.spec.strides[dim] == 0 for a in (hot, label))
-    if not (constant and _counts_along(counter, dim)):
+    if not (constant and counts_along(counter, dim)):
         return None
     hot, label = (make(prims.view, make(prims.slice_in_dim, a, dim, 0, 1, 1), node.shape) for a in (hot, label))
     for cast in reversed(casts):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from executors.options import Options
 from executors.passes.cats import join_in_steps
+from executors.passes.chunking.unroll import compute_logits_in_chunks
 from executors.passes.complex_pairs import compute_in_pairs
 from executors.passes.dropout import use_cheap_masks
 from executors.passes.layouts import transpose_large_operands, transpose_small_operands
@@ -50,6 +51,7 @@ WHOLE_GRAPH = [
 
 # 2. On each graph that is to become kernels.
 EACH_GRAPH = [
+    Pass(compute_logits_in_chunks, _own_numerics),
     Pass(transpose_large_operands),
 ]
 

@@ -9,6 +9,7 @@ import prims
 from executors.driver.compile import compile_graph
 from executors.options import Options
 from executors.partition.cotangents import uses_by_cotangent
+from executors.partition.logits import without_saved_logits
 from executors.partition.split import Partition, partition
 from executors.passes.pipeline import optimize
 from nvprims import torch_hooks
@@ -108,15 +109,19 @@ def _partition(joint: Joint, options: Options) -> tuple[Partition, dict[Node, No
     effects, followed = joint.graph.effects, [*joint.totals.values(), *draws]
     graph = replace(joint.graph, effects=[*effects, *followed])  # a pass keeps effects, in their order
     graph = optimize(cut_at_inputs(graph) if joint.is_backward else graph, options)
-    totals, images = (
-        graph.effects[len(effects) :][: len(joint.totals)],
-        graph.effects[len(effects) + len(joint.totals) :],
+    totals, first = graph.effects[len(effects) :][: len(joint.totals)], len(graph.inputs) - len(joint.differentiable)
+    graph = replace(
+        graph,
+        inputs=[*graph.inputs[: first - joint.histories_only], *graph.inputs[first:]],
+        outputs=[*graph.outputs, *totals],
+        effects=[*graph.effects[: len(effects)], *graph.effects[len(effects) + len(totals) :]],
     )
-    first = len(graph.inputs) - len(joint.differentiable)
-    inputs = [*graph.inputs[: first - joint.histories_only], *graph.inputs[first:]]
-    graph = replace(graph, inputs=inputs, outputs=[*graph.outputs, *totals], effects=graph.effects[: len(effects)])
+    early: list[Node] = []
+    if options.executor != "aten" and options.numerics != "eager":
+        graph, early = without_saved_logits(graph, joint.outputs, len(joint.differentiable))
+    graph, images = replace(graph, effects=graph.effects[: len(effects)]), graph.effects[len(effects) :]
     mutated = {graph.inputs[i] for i in joint.mutated}
-    halves = partition(graph, joint.outputs, len(joint.differentiable), mutated)
+    halves = partition(graph, joint.outputs, len(joint.differentiable), mutated, early)
     if joint.pinned and any(node.prim is prims.clone and node.operands[0] in mutated for node in halves.saved):
         raise Untraceable("backward needs the old value of an argument that overlaps another and is updated")
     return halves, dict(zip(draws, images))
