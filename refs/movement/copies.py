@@ -8,6 +8,7 @@ import torch
 
 import prims
 from prims.layout import contiguous_strides, is_nested, span
+from prims.sizes import ceil_div
 from refs.core.destinations import check_out
 from refs.core.mutation import store_out, to_device
 from refs.core.promotion import to_dtype
@@ -145,7 +146,7 @@ def pad_dim(a: Value, dim: int, before: int, after: int, value: Any = 0) -> Valu
 def _slice_backward(grad: Value, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int) -> Value:
     dim = canonical_dim(dim, len(input_sizes))
     start, end = views.slice_bounds(input_sizes[dim], start, end, step)
-    grad = broadcast(grad, (*input_sizes[:dim], len(range(start, end, step)), *input_sizes[dim + 1 :]))
+    grad = broadcast(grad, (*input_sizes[:dim], ceil_div(end - start, step), *input_sizes[dim + 1 :]))
     if step == 1:
         return pad_dim(grad, dim, start, input_sizes[dim] - end)
     return slice_scatter(prims.full(tuple(input_sizes), 0, grad.dtype, grad.device), grad, dim, start, end, step)

@@ -15,7 +15,7 @@ from refs.nn.functional.linear import (
     scaled_dot_product_attention,
 )
 from refs.nn.functional.losses_classes import (
-    cross_entropy, multi_margin_loss, multilabel_margin_loss, nll_loss,
+    cross_entropy, linear_cross_entropy, multi_margin_loss, multilabel_margin_loss, nll_loss,
 )
 from refs.nn.functional.losses_distances import (
     cosine_embedding_loss, cosine_similarity, hinge_embedding_loss, margin_ranking_loss, pairwise_distance, pdist,
@@ -47,7 +47,8 @@ __all__ = [
     "batch_norm", "bilinear", "binary_cross_entropy", "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cosine_embedding_loss", "cosine_similarity",
     "cross_entropy", "group_norm", "hinge_embedding_loss", "huber_loss", "instance_norm", "kl_div", "l1_loss",
-    "layer_norm", "linear", "log_softmax", "margin_ranking_loss", "mse_loss", "multi_margin_loss",
+    "layer_norm", "linear", "linear_cross_entropy", "log_softmax",
+    "margin_ranking_loss", "mse_loss", "multi_margin_loss",
     "multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss", "normalize", "pairwise_distance", "pdist",
     "poisson_nll_loss", "rms_norm", "scaled_dot_product_attention", "smooth_l1_loss", "soft_margin_loss", "softmax",
     "softmin", "triplet_margin_loss",

@@ -1,5 +1,6 @@
 """Losses whose target names classes. A class out of range is an error, raised by the gather that reads it."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from prims.sizes import equal
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.value import Value
+from refs.nn.functional.linear import linear
 from refs.nn.functional.losses_reduction import MEAN, NONE, reduced, reduction_code
 from refs.reductions import log_softmax, sum
 from refs.reductions.dims import contiguous, reduce, require_float, reshaped, spread
@@ -133,6 +135,30 @@ def cross_entropy(
             uniform = uniform / _nll(logs, target, weight, MEAN, ignore_index)[1]
         result = result * (1 - label_smoothing) + uniform * (label_smoothing / count)
     return demote(result, input.dtype)
+
+
+@ref(method=False)
+def linear_cross_entropy(
+    input: Value, linear_weight: Value, target: Value, *, linear_bias: Value | None = None, weight: Value | None = None,
+    reduction: str = "mean", ignore_index: int | None = None, label_smoothing: float = 0.0, options: Any = None,
+) -> Value:  # fmt: skip
+    """`cross_entropy` of `linear`. The executor decides on chunks, so `options` has no effect."""
+    if input.ndim not in (1, 2) or linear_weight.ndim < 2 or input.shape[-1] != linear_weight.shape[-1]:
+        raise RuntimeError(
+            f"input {list(input.shape)} does not fit linear_weight {list(linear_weight.shape)}"
+        )
+    scores = linear_weight.shape[:-1]  # the classes, then any positions that have a loss of their own
+    if linear_bias is not None and not equal(linear_bias.shape, scores):
+        raise RuntimeError(f"expected a linear_bias of {list(scores)}, got {list(linear_bias.shape)}")
+    if len(scores) > input.ndim == 1:
+        raise RuntimeError(f"a linear_weight of {list(linear_weight.shape)} needs a batch of inputs")
+    shape = (*input.shape[:-1], *scores)
+    if ignore_index is not None and equal(target.shape, shape):
+        raise RuntimeError("a target of class probabilities has no ignore_index")
+    matrix = reshaped(linear_weight, (prod(scores), input.shape[-1]))
+    logits = linear(input, matrix, None if linear_bias is None else reshaped(linear_bias, matrix.shape[:1]))
+    ignored = -100 if ignore_index is None else ignore_index
+    return cross_entropy(reshaped(logits, shape), target, weight, None, ignored, None, reduction, label_smoothing)
 
 
 def _rows(name: str, input: Value) -> Value:
