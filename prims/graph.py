@@ -165,6 +165,7 @@ class Graph:
     effects: Sequence[Node] = ()  # calls that must run though nothing uses their results
     optimized: bool = False  # whether the passes for whole graphs have run on it
     donated: tuple[int, ...] = ()  # inputs that the user never sees, which a run may overwrite if it alone holds them
+    fences: Sequence[Node] = ()  # calls that wait for all earlier nodes, so that those can free their memory first
     nodes: list[Node] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -192,15 +193,17 @@ class Graph:
             if node not in new:
                 args, spec = substitute((node.args, node.spec), (Node, Spec, Symbolic), converted)
                 new[node] = Node(node.prim, args, spec, node.origin)
-        return self._of(new)
+        return self.of(new)
 
-    def _of(self, new: Mapping[Node, Node]) -> "Graph":
+    def of(self, new: Mapping[Node, Node]) -> "Graph":
+        """The same graph, made of the `new` nodes."""
         return replace(
             self,
             inputs=[new[node] for node in self.inputs],
             outputs=[new[node] for node in self.outputs],
             updates=[Update(new[target], new[value]) for target, value in self.updates],
             effects=[new[node] for node in self.effects],
+            fences=[new[node] for node in self.fences],
         )
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> "Graph":
@@ -212,7 +215,7 @@ class Graph:
         for node in self.nodes:
             if node not in new:
                 new[node] = rule(node, node.copied(new))
-        return self._of(new)
+        return self.of(new)
 
     def __str__(self) -> str:
         return _as_python(self)

@@ -76,7 +76,7 @@ class _Planner:
             if node in self.legalized.extern_calls or (
                 node in self.memory and node.prim is not INPUT and not node.numel
             ):
-                self.fuser.add(node)
+                self.fuser.add(node, is_fence=node in graph.fences)
             elif node in self.memory and node.prim is not INPUT:
                 for stage in stages_of(node, self.legalized):
                     group = self.fuser.add(stage)

@@ -110,11 +110,11 @@ class Fuser:
         self._accumulators: dict[tuple, Group] = {}  # the fields of each are stored by one kernel, in equal workspaces
         self._readers: dict[object, list[Group]] = defaultdict(list)
 
-    def add(self, work: Stage | Node | Update) -> Group:
+    def add(self, work: Stage | Node | Update, is_fence: bool = False) -> Group:
         """Adds work, after all that it reads. Updates come last, as they follow every read of what they overwrite."""
         if isinstance(work, Stage):
             return self._add_stage(work)
-        group = Group([], work, closed=True)
+        group = Group([], work, after=set(self.groups) if is_fence else set(), closed=True)
         if isinstance(work, Update):
             return self._link(group, work.value, [work.value], work.target)
         return self._link(group, work, [operand.root for operand in work.operands])
@@ -137,7 +137,7 @@ class Fuser:
 
     def _link(self, group: Group, node: Node, reads: list[Node], target: Node | None = None) -> Group:
         """Records what a new group must follow. It produces `node`, or else copies that into the input `target`."""
-        group.after = {self._producers[buffer] for buffer in reads if buffer in self._producers}
+        group.after |= {self._producers[buffer] for buffer in reads if buffer in self._producers}
         if target is not None:
             group.after.update(self._readers[storage_of(target.root)])
         else:

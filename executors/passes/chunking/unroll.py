@@ -10,7 +10,7 @@ import prims
 from executors.passes.chunking.region import Region, exponentiated, factors, region_of, with_comparisons
 from executors.passes.chunking.rows import Rows, flattened, unflattened
 from executors.passes.chunking.sizing import chunk_bounds, may_be_large
-from prims.graph import INPUT, PICK, Graph, Node, Origin, Update, ancestors
+from prims.graph import INPUT, PICK, Graph, Node, Origin, ancestors
 from prims.prim import Kind, Prim, Spec
 from prims.sizes import identical
 
@@ -52,15 +52,11 @@ def _in_chunks(graph: Graph, product: Node) -> Graph | None:
         if node.number == first:
             for other in ancestors(region.given, new.__contains__):
                 new[other] = new.get(other) or other.copied(new)
-            new |= _joined(region, bounds, new)
+            joined, fences = _joined(region, bounds, new)
+            new |= joined
         elif node not in new and node not in dropped:
             new[node] = node.copied(new)
-    return replace(
-        graph,
-        outputs=[new[node] for node in graph.outputs],
-        updates=[Update(new[target], new[value]) for target, value in graph.updates],
-        effects=[new[node] for node in graph.effects],
-    )
+    return replace(graph.of(new), fences=[*(new[node] for node in graph.fences), *fences])
 
 
 def _keeps_its_place(node: Node) -> bool:
@@ -68,12 +64,14 @@ def _keeps_its_place(node: Node) -> bool:
     return node.prim in (prims.seed, prims.sample) or (node.prim.kind is Kind.GRAPH and node.prim not in (INPUT, PICK))
 
 
-def _joined(region: Region, bounds: list[int], given: dict[Node, Node]) -> dict[Node, Node]:
-    """What replaces each of the region's results and totals."""
+def _joined(region: Region, bounds: list[int], given: dict[Node, Node]) -> tuple[dict[Node, Node], list[Node]]:
+    """What replaces each of the region's results and totals, and the call with which each chunk begins."""
+    firsts = []
     parts: dict[Node, list[Node]] = {node: [] for node in region.results}
     totals: dict[Node, Node] = {}
     for start, stop in pairwise(bounds):
         chunk = _Chunk(region, start, stop, given)
+        firsts.append(chunk.values[region.product].args[0])
         for node in region.results:
             parts[node].append(chunk.values[node])
         totals = {node: chunk.added(node, totals.get(node)) for node in region.totals}
@@ -88,7 +86,7 @@ def _joined(region: Region, bounds: list[int], given: dict[Node, Node]) -> dict[
         if not identical(total.spec, node.spec):
             total = Node(prims.clone, (Node(prims.view, (total, node.shape)), node.spec.strides), node.spec)
         joined[node] = total
-    return joined
+    return joined, firsts
 
 
 class _Chunk:

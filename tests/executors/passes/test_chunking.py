@@ -7,27 +7,39 @@ import torch
 import torch.nn.functional as F
 
 import nvprims
+import refs
 from executors.driver import generated
-from executors.launching.executable import Allocate, Call
+from executors.launching.executable import Allocate, Call, Free
 from executors.passes import matmul_padding
 from executors.passes.chunking import sizing
 
-BATCH, LENGTH, WIDTH, CLASSES = 4, 12, 4, 104
+BATCH, LENGTH, WIDTH, CLASSES, CHUNK = 4, 15, 4, 104, 20
 
 
 @pytest.fixture(autouse=True)
 def plans(monkeypatch):
     made, plan = [], generated.plan_graph
-    monkeypatch.setattr(sizing, "LIMITS", sizing.Limits(rows=16, chunk_bytes=0, multiple=4, recomputed_bytes=0))
+    monkeypatch.setattr(sizing, "LIMITS", sizing.Limits(rows=CHUNK, chunk_bytes=0, multiple=4, recomputed_bytes=0))
     monkeypatch.setattr(generated, "plan_graph", lambda *args: made.append(plan(*args)) or made[-1])
     return made
 
 
-def largest_buffer(plans):
-    steps = [step for plan in plans for step in plan.steps]
-    layouts = [step.layout for step in steps if isinstance(step, Allocate)]
-    layouts += [layout for step in steps if isinstance(step, Call) for layout in step.layouts]
-    return max(prod(layout.shape) for layout in layouts)
+def assert_one_chunk_at_a_time(plans):
+    """No buffer is larger than a chunk, and none of that size is alive when the next chunk's product is made."""
+    chunk, count = CHUNK * CLASSES, 0
+    for plan in plans:
+        live = {}
+        for step in plan.steps:
+            if isinstance(step, Allocate):
+                live[step.buffer] = prod(step.layout.shape)
+            elif isinstance(step, Call):
+                size = prod(step.layouts[0].shape)
+                assert size < chunk or chunk not in live.values()
+                live[step.results[0]], count = size, count + (size == chunk)
+            elif isinstance(step, Free):
+                live = {buffer: size for buffer, size in live.items() if buffer not in step.buffers}
+            assert max(live.values(), default=0) <= chunk
+    assert count >= 3
 
 
 def products(plan):
@@ -109,13 +121,13 @@ def test_loss_and_gradients_are_eager_s_from_a_third_of_the_logits(fn, plans, de
     args = arguments(device)
     got = trained(nvprims.jit(fn, executor=executor, strict="fusible"), *args)
     torch.testing.assert_close(got, trained(fn, *args), rtol=1e-4, atol=1e-5)
-    assert largest_buffer(plans) == 16 * CLASSES
+    assert_one_chunk_at_a_time(plans)
     assert [len(products(plan)) for plan in plans] == ([9, 0] if fn in EARLY else [3, 9])
 
 
 def test_gradients_are_written_over_the_logits_and_summed_in_place(plans, device, executor):
     nvprims.jit(plain, executor=executor)(*arguments(device))
-    chunks = [step for step in plans[0].steps if isinstance(step, Allocate) and step.layout.shape == (16, CLASSES)]
+    chunks = [step for step in plans[0].steps if isinstance(step, Allocate) and step.layout.shape == (CHUNK, CLASSES)]
     assert len(chunks) == 3 and all(step.reuses for step in chunks)
     assert sum(step.operator == "aten.addmm.out" for step in products(plans[0])) == 2
 
@@ -154,7 +166,7 @@ def test_a_padded_vocabulary(monkeypatch, plans, device, executor):
     args = arguments(device, torch.bfloat16, classes=101)
     got = trained(nvprims.jit(plain, executor=executor), *args)
     torch.testing.assert_close(got, trained(plain, *args), rtol=2e-2, atol=2e-3)
-    assert largest_buffer(plans) == 16 * 104
+    assert_one_chunk_at_a_time(plans)
 
 
 def test_evaluation_with_accuracy(plans, device, executor):
@@ -165,7 +177,7 @@ def test_evaluation_with_accuracy(plans, device, executor):
     with torch.no_grad():
         args = arguments(device)
         torch.testing.assert_close(nvprims.jit(evaluate, executor=executor)(*args), evaluate(*args))
-    assert largest_buffer(plans) == 16 * CLASSES
+    assert_one_chunk_at_a_time(plans)
 
 
 def test_second_derivative_and_second_backward(device, executor):
@@ -197,3 +209,12 @@ def centred(x, w, b, labels):
 def test_logits_that_are_needed_whole_are_computed_once(fn, plans, device, executor):
     nvprims.jit(fn, executor=executor)(*arguments(device))
     assert [len(products(plan)) for plan in plans] == [1, 2]
+
+
+@pytest.mark.parametrize("scores, batch", [((5,), (3,)), ((5,), ()), ((5, 2), (3,))])
+def test_the_ref_of_linear_cross_entropy(scores, batch):
+    x, w, b, weight = torch.randn(*batch, 4), torch.randn(*scores, 4), torch.randn(scores), torch.rand(5)
+    labels, options = torch.randint(5, (*batch, *scores[1:])), {"weight": weight, "label_smoothing": 0.2}
+    logits = (F.linear(x, w.flatten(0, -2)) + b.flatten()).view(*batch, *scores)
+    got = refs.nn.functional.linear_cross_entropy(x, w, labels, linear_bias=b, **options)
+    torch.testing.assert_close(got, F.cross_entropy(logits, labels, **options))
