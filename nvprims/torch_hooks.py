@@ -486,9 +486,14 @@ def is_implicit(function: type) -> bool:
     return function.__name__.startswith("GeneratedBackwardFor") or function.__name__ == "_Computed"
 
 
+def is_from_dynamo(function: type) -> bool:
+    """Whether it stands for a user's Function that Dynamo has traced."""
+    return function.__name__ == "ApplyTemplate"
+
+
 def call_of_function(kind: type, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple, dict]:
     """While a Function is being applied to these arguments: what to call, and with what, to apply it again."""
-    if kind.__name__ == "ApplyTemplate":  # Dynamo's Function keeps tensors in its closure
+    if is_from_dynamo(kind):  # it keeps tensors in its closure
         for own in (frame.f_locals for frame in _frames(sys._getframe(1))):
             if type(own.get("self")).__name__ == "AutogradFunctionApply":
                 return own["self"], (own["fwd"], own["bwd"], *own["fwd_args"]), own["fwd_kwargs"]

@@ -17,7 +17,7 @@ from nvprims.autograd.backward import of_result
 from nvprims.autograd.joint import Derivation, Joint
 from nvprims.autograd.replay import Graft, OnProxies, OnTensors, Retracer, play
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import Tape
+from nvprims.autograd.tape import Call, Tape
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import Untraceable
@@ -72,7 +72,14 @@ class Replayer:
     mutated: set[Node]
     lost: set[Node]  # what a derivative may read and a call cannot keep: the old values of updated inputs
 
+    def _refuse_if_first_order(self, request: Request) -> None:
+        """Dynamo traces a custom Function's backward with gradients off, so a second derivative would miss it."""
+        for step in self.tape.steps if request.create_graph else ():
+            if isinstance(step, Call) and step.grad_enabled and step.custom and torch_hooks.is_from_dynamo(step.custom):
+                raise Untraceable("torch.compile has captured a custom Function without the derivative of its backward")
+
     def trace(self, request: Request) -> TracedBackward:
+        self._refuse_if_first_order(request)
         try:
             return self._trace(request)
         except Untraceable:
@@ -183,6 +190,7 @@ class Replayer:
         sizes: Sizes,
     ) -> dict[int, Any]:
         """For what cannot be traced or has to be seen: a formula that reads data, `vmap`, a tensor subclass, a mode."""
+        self._refuse_if_first_order(request)
         if self.lost:
             raise Untraceable("it needs the old value of an argument that it updates")
         player = OnTensors({node: saved[k] for node, k in self.available.items() if k in saved}, sizes)

@@ -8,6 +8,7 @@ result, backward is *staged* instead: it stops there, and hands that gradient to
 import operator
 import weakref
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class Fused(torch.autograd.Function):
         else:
             gradients = call.current_pass().visit(layout, arrived)
         keys = (*layout.inputs, *map(of_result, layout.feeders)) if layout.feeders else layout.inputs
-        return None, None, None, *[gradients.pop(key, None) for key in keys], *[None] * len(layout.tokens)
+        return None, None, None, *map(gradients.pop, keys, repeat(None)), *[None] * len(layout.tokens)
 
 
 def _note_hook(ctx: Any) -> None:
@@ -257,8 +258,23 @@ class Call:
         if not self.keeps_edges or key not in node.edges:
             return node.next_functions[layout.inputs.index(key)][0].variable
         if layout.number not in unpacked:
-            unpacked[layout.number] = dict(zip(node.edges, node.saved_tensors))
+            heirs = (getattr(ref(), "inherited", {}) for ref in self.nodes[layout.number + 1 :])
+            found = next((edges[layout.number] for edges in heirs if layout.number in edges), None)
+            unpacked[layout.number] = found or dict(zip(node.edges, node.saved_tensors))
         return unpacked[layout.number][key]
+
+    def bequeath(self, layout: NodeLayout, visited: int) -> None:
+        """Autograd is about to free what this node saved. Results that have not gone backward may need its edges.
+
+        Their nodes take them. Those were made later, so that makes no cycle.
+        """
+        later = zip(self.wiring.nodes[layout.number + 1 :], self.nodes[layout.number + 1 :])
+        heirs = [node for own, ref in later if bits(own.results) & ~visited and (node := ref()) is not None]
+        node: Any = self.nodes[layout.number]()
+        if heirs and node.edges and not hasattr(node, "has_heirs"):
+            node.has_heirs, edges = True, dict(zip(node.edges, node.saved_tensors))
+            for heir in heirs:
+                vars(heir).setdefault("inherited", {})[layout.number] = edges
 
 
 class Pass:
@@ -276,6 +292,8 @@ class Pass:
     def visit(self, layout: NodeLayout, arrived: Sequence[Any]) -> Gradients:
         for j in layout.results:
             self._visited |= 1 << j
+        if self._call.keeps_edges and not self._retains and not self._has_visited_all():
+            self._call.bequeath(layout, self._visited)
         if self._staged and layout.feeders:
             self._differentiate(dict(zip(layout.results, arrived)), layout.feeders, 0)
             return self._gradients
@@ -289,10 +307,13 @@ class Pass:
         if not self._retains:
             self._call.saved.spend(self._visited)
 
+    def _has_visited_all(self) -> bool:
+        return self._visited + 1 == 1 << len(self._call.wiring.differentiable)
+
     def _more_will_arrive(self) -> bool:
         """Nodes on other devices run on other threads, so the order in which nodes were made may not hold."""
         call = self._call
-        if self._visited + 1 == 1 << len(call.wiring.differentiable):
+        if self._has_visited_all():
             return False
         waiting = [
             ref()

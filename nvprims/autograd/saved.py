@@ -44,15 +44,20 @@ class Saved:
         if hooks := torch_hooks.saving_hooks():  # as in eager, what a hook takes is not checked for changes
             pack, self._unpack = hooks
             self._tensors = [(pack(tensor), Spec.of(tensor), tensor.data_ptr() & 15) for tensor in tensors]
-            self._versions = {}
+            self._versions: list[int] = []
         else:
-            self._versions = {k: torch_hooks.version_of(tensors[k]) for k in keeping.versioned}
+            self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[int]:
+        return list(map(torch_hooks.version_of, map(self._tensors.__getitem__, self._keeping.versioned)))
 
     def is_freed(self, k: int) -> bool:
         return self._tensors[k] is FREED
 
     def check(self, wanted: Sequence[int]) -> None:
-        tensors, versions = self._tensors, self._versions
+        if not self._spent and (not self._versions or self._versions == self._versions_now()):
+            return
+        tensors, versions = self._tensors, dict(zip(self._keeping.versioned, self._versions))
         if self._spent and any(tensors[k] is FREED for k in wanted):
             raise Outdated(
                 "Trying to backward through the graph a second time: what a compiled function saved was freed by "

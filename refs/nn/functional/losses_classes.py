@@ -144,9 +144,7 @@ def linear_cross_entropy(
 ) -> Value:  # fmt: skip
     """`cross_entropy` of `linear`. The executor decides on chunks, so `options` has no effect."""
     if input.ndim not in (1, 2) or linear_weight.ndim < 2 or input.shape[-1] != linear_weight.shape[-1]:
-        raise RuntimeError(
-            f"input {list(input.shape)} does not fit linear_weight {list(linear_weight.shape)}"
-        )
+        raise RuntimeError(f"input {list(input.shape)} does not fit linear_weight {list(linear_weight.shape)}")
     scores = linear_weight.shape[:-1]  # the classes, then any positions that have a loss of their own
     if linear_bias is not None and not equal(linear_bias.shape, scores):
         raise RuntimeError(f"expected a linear_bias of {list(scores)}, got {list(linear_bias.shape)}")
