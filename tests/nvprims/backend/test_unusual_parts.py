@@ -68,7 +68,7 @@ def recurrence(x, w):
         state = (state @ w + row).tanh()
         return state, state * 2
 
-    return scan(step, torch.zeros_like(x[0]), x)[1]
+    return scan(step, x[0].cos(), x)[1]
 
 
 def per_sample_gradients(x, w):
