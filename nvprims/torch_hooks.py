@@ -93,8 +93,18 @@ def graph_break_after(graph: Any) -> tuple[str, str] | None:
 
 
 def captured_stream(number: int) -> Any:
-    """The stream that a graph of Dynamo's knows by this number, in the call under way. It is a context manager."""
+    """The stream or event that a graph of Dynamo's knows by this number, in the call under way."""
     return torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(number)
+
+
+def call_event(method: str, event_number: int, stream_number: int) -> None:
+    """What Dynamo's operators for events stand for. Those of torch 2.11 take a CUDA event for one never recorded."""
+    event, stream = captured_stream(event_number), captured_stream(stream_number)
+    if isinstance(event, torch.cuda.Event):
+        stream = torch.cuda.Stream(
+            stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+        )
+    getattr(event, method)(stream)
 
 
 def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:

@@ -45,6 +45,7 @@ _PLAIN_EQUIVALENTS = {
     "hints_wrapper": _hinted,
     "associative_scan": associative_scan,
 }
+_EVENT_METHODS = {"streams.wait_event": "wait", "streams.record_event": "record"}
 CALLERS = (_checkpointed, _inlined, _called, _hinted)  # these only call their body
 
 
@@ -57,6 +58,8 @@ def simplify(graph: GraphModule) -> None:
                     node.target = _PLAIN_EQUIVALENTS[nodes.name_of(node)]
                 elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
                     node.target = _multiply_add
+                elif str(node.target) in _EVENT_METHODS:
+                    node.target, node.args = torch_hooks.call_event, (_EVENT_METHODS[str(node.target)], *node.args)
             module.recompile()
 
 

@@ -45,7 +45,8 @@ class CompiledGraph:
     @torch_hooks.hidden_from_dynamo
     def __call__(self, *args: Any) -> Any:
         if self._region is None:
-            self._region = Region(self._graph, self._options)
+            with torch_hooks.without_mode(session.watcher):
+                self._region = Region(self._graph, self._options)
         if session.ran is not None:
             session.ran.append(self)
         return self._region(*args)

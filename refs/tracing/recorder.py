@@ -37,7 +37,7 @@ from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
 from refs.tracing.symbolic_calls import PLAIN_QUERIES, SYMBOLIC_COMPOSITES, with_own_sizes
-from refs.tracing.torch_hooks import pop_mode, push_mode, saving_is_hooked, tensors_are_fake
+from refs.tracing.torch_hooks import is_fake, pop_mode, push_mode, saving_is_hooked, tensors_are_fake
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 from refs.tracing.wrappers import holds_others
 
@@ -339,7 +339,7 @@ class _Operators(Dispatcher):
         pop_mode(None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if op.namespace == "profiler" or tensors_are_fake():
+        if op.namespace == "profiler" or tensors_are_fake() or any(map(is_fake, types)):
             return op(*args, **(kwargs or {}))
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             tensors: list[Tensor] = []
@@ -381,7 +381,7 @@ class _Functions(TorchFunctionMode):
         wrappers: list[torch.Tensor] = []
 
         def swap(tensor: torch.Tensor) -> torch.Tensor:
-            if type(tensor) is not Proxy and (holds_others(tensor) or tensors_are_fake()):
+            if type(tensor) is not Proxy and (holds_others(tensor) or is_fake(type(tensor))):
                 wrappers.append(tensor)
                 return tensor
             proxy = recorder.proxy(tensor)

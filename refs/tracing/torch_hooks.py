@@ -18,6 +18,10 @@ def saving_is_hooked() -> bool:
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 
 
+def is_fake(kind: type) -> bool:
+    return issubclass(kind, torch._subclasses.FakeTensor)
+
+
 def tensors_are_fake() -> bool:
     """Whether a fake mode is active, as when a subclass works out a result's shape."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None

@@ -29,29 +29,43 @@ def test_flex_attention(name, device, executor, monkeypatch):
         )
     torch.manual_seed(0)
     documents = torch.arange(128, device=device) // 50
-    mask = create_block_mask(lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]), None, None, 128, 128, device)
 
-    def layer(x, slopes):
-        q = F.layer_norm(x, (16,))
-        k, v = q[:, :2].sin(), q[:, 2:]
-        y, extras = flex_attention(
-            q, k, v, lambda s, b, h, i, j: s + slopes[h] * (j - i), mask, enable_gqa=True, return_aux=AuxRequest(trains)
-        )
-        return F.gelu(y) + (extras.lse[..., None] if trains else 0)
+    def visible(b, h, i, j):
+        return (i >= j) & (documents[i] == documents[j])
 
-    def fn(x, slopes):
-        return checkpoint(layer, layer(x, slopes), slopes, use_reentrant=False)
+    mask = create_block_mask(visible, None, None, 128, 128, device)
+
+    def flex(q, k, v, slopes):
+        def score(s, b, h, i, j):
+            return s + slopes[h] * (j - i)
+
+        y, extras = flex_attention(q, k, v, score, mask, enable_gqa=True, return_aux=AuxRequest(lse=trains))
+        return y + extras.lse[..., None] if trains else y
+
+    def dense(q, k, v, slopes):
+        """The reference, as the uncompiled operator of torch 2.11 gives `slopes` a wrong gradient."""
+        i, j = torch.arange(128, device=device)[:, None], torch.arange(128, device=device)
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        scores = (q @ k.mT / 4 + slopes[:, None, None] * (j - i)).masked_fill(~visible(0, 0, i, j), -torch.inf)
+        return scores.softmax(-1) @ v + trains * scores.logsumexp(-1, True)
+
+    def model(attend):
+        def layer(x, slopes):
+            q = F.layer_norm(x, (16,))
+            return F.gelu(attend(q, q[:, :2].sin(), q[:, 2:], slopes))
+
+        return lambda x, slopes: checkpoint(layer, layer(x, slopes), slopes, use_reentrant=False)
 
     given = [torch.randn(2, 4, 128, 16, device=device), torch.rand(4, device=device) / 9]
     given = [each.requires_grad_(trains) for each in given]
     way, rows, compiled = Way(name, executor, strict="fusible"), [], len(library._calls)
-    for run in (fn, way.wrap(fn)):
+    for run in (way.wrap(model(flex)), model(dense)):
         with way.block():
             y = run(*given)
-            rows.append((y, trains and torch.autograd.grad(y.sin().mean(), given)))
+            rows.append((y, trains and torch.autograd.grad(y.sin().sum(), given)))
     assert_close(*rows, rtol=2e-3, atol=2e-3)
     assert all(name in operations(way.kernels) for name in ("layer_norm", "gelu")) and not way.unfused
-    assert "flex_attention" in {fallback.operation for fallback in way.reports[-1].fallbacks}
+    assert "flex_attention" in {fallback.operation for fallback in way.reports[0].fallbacks}
     assert 0 < len(library._calls) <= compiled + 2
 
 

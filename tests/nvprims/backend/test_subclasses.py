@@ -116,13 +116,13 @@ def worker(rank, size, rendezvous, device):
         ("jit", False, True),
     ]:
         rows, way = [], Way(name, executor, strict="fusible")
-        for each in (Way("eager", None), way):
+        for each in (way, Way("eager", None)):  # ours first, while DTensor's caches are cold
             model = parallel_block(mesh["tensor"], sequence_parallel)
             if sharded:
                 model, each = fully_shard(each.wrap(model), mesh=mesh["data"]), copy.copy(each)
                 each.wrap = lambda model: model
             rows.append(trained(model, each, x + rank * sequence_parallel))
-        (expected, placed), (got, placements) = rows
+        (got, placements), (expected, placed) = rows
         assert_close(got, expected, rtol=1e-4, atol=1e-5)
         assert placements == placed and not way.unfused
         assert all(f"{name}_backward" in operations(way.kernels) for name in ("layer_norm", "gelu", "tanh"))

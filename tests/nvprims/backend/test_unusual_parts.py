@@ -111,7 +111,8 @@ def test_the_inside_of_an_operator_or_a_transform_is_fused_too(name, part, input
 
 def test_an_associative_scan_is_traced(inputs, device, executor):
     def middle(x, w):
-        mode = "pointwise" if x.is_cuda else "generic"
+        # The operator exists only on a GPU, and its uncompiled backward is wrong in torch 2.11.
+        mode = "pointwise" if x.is_cuda and torch.compiler.is_compiling() else "generic"
         return associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (x, x @ w), 0, combine_mode=mode)[1]
 
     check(Way("backend", executor, strict="fusible"), Around(middle).to(device), inputs[:1])
