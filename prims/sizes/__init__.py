@@ -1,6 +1,7 @@
 """Sizes that may change between calls. Wherever a size is typed `int`, it may also be a `Size`."""
 
 from prims.sizes.queries import assume_le as assume_le
+from prims.sizes.queries import at_most as at_most
 from prims.sizes.queries import ceil_div as ceil_div
 from prims.sizes.queries import common_factor as common_factor
 from prims.sizes.queries import constant_factor as constant_factor

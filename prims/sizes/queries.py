@@ -92,6 +92,12 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
+def at_most(n: Any) -> Any:
+    """The greatest int that `n` can be, if its form shows a small one; else `n`. For room that may be too ample."""
+    most = bounds(n)[1]
+    return int(most) if most <= 1024 else n
+
+
 def smaller(a: Any, b: Any) -> Any:
     """`min`, which stays symbolic where either may be the smaller."""
     if surely_le(a, b) or surely_le(b, a):

@@ -232,8 +232,21 @@ def bounds(n: Any) -> tuple[float, float]:
         return n, n
     known = n.symbols.bounds
     if n.text not in known:
-        known[n.text] = polynomial.lower_bound(n.terms), -polynomial.lower_bound(polynomial.subtract({}, n.terms))
+        known[n.text] = _least(n.terms), -_least(polynomial.subtract({}, n.terms))
     return known[n.text]
+
+
+def _least(terms: Polynomial) -> float:
+    """Also tries `a - remainder` for `d * (a // d)`, which shows that `s0 - 8*(s0 // 8)` is from 0 to 7."""
+    least = polynomial.lower_bound(terms)
+    quotients = [m[0] for m in terms if len(m) == 1 and m[0].function is floor_divide and type(m[0].operands[1]) is int]
+    if not quotients:
+        return least
+    outermost = max(quotients, key=lambda atom: len(atom.name))
+    (dividend, divisor), factor = outermost.operands, terms[outermost,]
+    multiple = {m: c * divisor for m, c in terms.items() if m != (outermost,)}
+    bound = _least(polynomial.add(multiple, terms_of(dividend), factor)) - max(factor, 0) * (divisor - 1)
+    return least if bound == -inf else max(least, -(-bound // divisor))
 
 
 def floor_divide(a: Any, b: Any) -> Any:

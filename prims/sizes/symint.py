@@ -106,6 +106,33 @@ def _specialized(function: Callable[..., Any]) -> Callable[..., "_Number"]:
     return _arithmetic(lambda *values: function(*map(_plain, values)))
 
 
+def _as_quotient(n: Any) -> tuple[Any, Any] | None:
+    """Two integers whose quotient rounds to the same integers as this float, such as `s0, 2` for `s0 * 0.5`."""
+    if type(n) is not Real:
+        numerator, denominator = (n, 1) if isinstance(n, int) else n.as_integer_ratio() if math.isfinite(n) else (0, 0)
+        return (numerator, denominator) if type(n) is Size or 0 < max(abs(numerator), denominator) <= 1024 else None
+    if n.form == "float({})":
+        return _as_quotient(n.operands[0])
+    is_exact = all(type(x) is not Real or x.form == "float({})" for x in n.operands)  # so only `n` itself is rounded
+    if not is_exact or n.form not in ("({} * {})", "({} / {})"):
+        return None
+    a, b = map(_as_quotient, n.operands)
+    if a is None or b is None:
+        return None
+    return (a[0] * b[0], a[1] * b[1]) if n.form == "({} * {})" else (a[0] * b[1], a[1] * b[0])
+
+
+def _rounded(function: Callable[[Any], int]) -> Callable[..., "_Number"]:
+    def rounded(n: Any) -> Any:
+        quotient = _as_quotient(n) if isinstance(n, Symbolic) else None
+        if quotient is None or not all(-(2**50) < part < 2**50 for part in quotient):  # beyond, floats have gaps
+            return function(_plain(n))
+        a, b = quotient
+        return -(-a // b) if function is math.ceil or (function is math.trunc and a * b < 0) else a // b
+
+    return _arithmetic(rounded)
+
+
 def _extreme(of_sizes: Callable[..., Any], of_floats: Callable[..., Any]) -> Callable[..., "_Number"]:
     return _arithmetic(lambda a, b: (of_floats if isinstance(a, (float, Real)) else of_sizes)(a, b))
 
@@ -164,8 +191,8 @@ class _Number(_Node):
     sym_float, sym_sqrt = _arithmetic(lambda n: real("float({})", n)), _arithmetic(lambda n: real("sqrt({})", n))
     eq, lt, le = _comparison(operator.eq), _comparison(operator.lt), _comparison(operator.le)
     ne, gt, ge = _comparison(operator.ne), _comparison(operator.gt), _comparison(operator.ge)
-    ceil, floor = _specialized(math.ceil), _specialized(math.floor)
-    trunc = sym_int = _specialized(math.trunc)
+    ceil, floor = _rounded(math.ceil), _rounded(math.floor)
+    trunc = sym_int = _rounded(math.trunc)
     lshift, rshift = _specialized(operator.lshift), _specialized(operator.rshift)
     bitwise_and, bitwise_or, bitwise_xor = map(_specialized, (operator.and_, operator.or_, operator.xor))
     sym_sin, sym_cos, sym_tan, sym_log2 = map(_specialized, (math.sin, math.cos, math.tan, math.log2))
