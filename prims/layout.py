@@ -27,6 +27,18 @@ def channels_last_strides(shape: Shape) -> Shape:
     return dense_strides(shape, (0, *range(2, len(shape)), 1))
 
 
+def suggests_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether the strides of a batch of images rise in that order, and cannot be read as contiguous."""
+    if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
+        return False
+    least = strides[1]
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
 def any_negative(sizes: Sequence[int]) -> bool:
     """Unlike `min`, it compares no two symbolic sizes with each other."""
     return any(n < 0 for n in sizes)

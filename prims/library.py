@@ -62,7 +62,7 @@ def _fake_call(function: Any, op: Any, args: tuple, keywords: tuple) -> tuple:
         shape, strides = (tuple(map(from_torch, sizes)) for sizes in (leaf.shape, leaf.stride()))
         return Spec(shape, leaf.dtype, leaf.device, strides, from_torch(leaf.storage_offset()))
 
-    with fake_tensors():
+    with fake_tensors(is_symbolic((args, keywords))):
         results = function(op, *substitute((args, keywords), (Spec, Symbolic), fake))
         return substitute(results, (torch.Tensor, *SYMBOLIC_TYPES), described)
 

@@ -13,6 +13,7 @@ from prims.layout import (
     elementwise_strides,
     is_dense,
     same_strides,
+    suggests_channels_last,
 )
 from prims.sizes import equal
 from refs.core.value import Value
@@ -78,14 +79,8 @@ def result_strides(shape: Shape, operands: Sequence[Value]) -> Shape:
 
 
 def suggested_format(a: Value) -> torch.memory_format:
-    """Channels-last where the strides rise in that order and cannot be read as contiguous."""
-    if a.ndim not in (4, 5) or a.strides[1] == 0 or 0 in a.shape:
+    if not suggests_channels_last(a.shape, a.strides):
         return torch.contiguous_format
-    least = a.strides[1]
-    for dim in (1, *range(a.ndim - 1, 1, -1), 0):
-        if a.strides[dim] < least or (dim == 0 and least == a.strides[1]):
-            return torch.contiguous_format
-        least = a.strides[dim] * a.shape[dim]
     return torch.channels_last if a.ndim == 4 else torch.channels_last_3d
 
 
