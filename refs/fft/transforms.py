@@ -41,7 +41,7 @@ def _signal(input: Value, s: Sizes, dim: Sizes, halved: bool = False) -> tuple[S
         raise RuntimeError(f"When given, dim and shape arguments must have the same length, but got {dim} and {s}")
     own = [2 * (input.shape[d] - 1) if halved and d == dims[-1] else input.shape[d] for d in dims]
     sizes = own if given is None else [m if n == -1 and not isinstance(s, int) else n for n, m in zip(given, own)]
-    if min(sizes, default=1) < 1:
+    if any(n < 1 for n in sizes):
         raise RuntimeError(f"Invalid number of data points ({min(sizes)}) specified")
     return dims, sizes
 

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 
 import prims
+from prims.layout import elementwise_strides
+from prims.sizes import identical, is_symbolic, surely_le
 from refs.core.promotion import demote, fitted, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import format_strides, suggested_format, with_format
@@ -22,18 +24,31 @@ def widths_by_dim(a: Value, pad: Sequence[int]) -> dict[int, tuple[int, int]]:
     return {a.ndim - 1 - i: (pad[2 * i], pad[2 * i + 1]) for i in range(len(pad) // 2)}
 
 
+def _cut_or_added(width: int) -> tuple[int, int]:
+    return (-width, 0) if surely_le(width, 0) or width < 0 else (0, width)
+
+
+def _is_only_copied(a: Value, pad: Sequence[int], layout: torch.memory_format) -> bool:
+    """With nothing to add, eager keeps the strides. A width such as `-n % 8` is asked only if that would show."""
+    if all(surely_le(width, 0) for width in pad):
+        return True
+    return not identical(a.strides, format_strides(a, layout)) and all(width <= 0 for width in pad)
+
+
 @ref("constant_pad_nd")
 def constant_pad_nd(input: Value, pad: Sequence[int], value: Operand = 0) -> Value:
     """`input` with a number all round its last dims."""
     kept, widths = input, [(0, 0)] * input.ndim
     for dim, (before, after) in widths_by_dim(input, pad).items():
-        start, stop = max(-before, 0), input.shape[dim] + min(after, 0)
-        if start > stop:
+        (start, low), (cut, high) = _cut_or_added(before), _cut_or_added(after)
+        if start + cut > input.shape[dim]:
             raise RuntimeError(f"padding {before} and {after} cuts off more than the {input.shape[dim]} of dim {dim}")
-        if min(before, after) < 0:
-            kept = prims.slice_in_dim(kept, dim, start, stop, 1)
-        widths[dim] = (max(before, 0), max(after, 0))
-    if max(pad, default=0) <= 0:
+        if not identical((start, cut), (0, 0)):
+            kept = prims.slice_in_dim(kept, dim, start, input.shape[dim] - cut, 1)
+        widths[dim] = (low, high)
+    if _is_only_copied(kept, pad, suggested_format(input)):
+        if is_symbolic(pad):  # whether `kept` has gaps may change, and the order of its dims does not
+            return prims.clone(kept, elementwise_strides(kept.shape, (kept.strides,)))
         return prims.clone(kept, format_strides(kept, None))
     if isinstance(value, Value):
         padded = prims.pad(kept, tuple(widths), 0)

@@ -3,6 +3,7 @@
 import torch
 
 import prims
+from prims.sizes import hint, is_symbolic
 from refs.core.mutation import to_device
 from refs.core.promotion import result_dtype, to_dtype
 from refs.core.registry import implements, library_call, ref
@@ -24,12 +25,18 @@ def _operand(a: Operand, dtype: torch.dtype, device: torch.device) -> Value:
     return to_dtype(a, dtype) if a.shape else to_device(to_dtype(a, dtype), device)
 
 
+def _probes(length: int) -> int:
+    """Enough to search so many elements. Spare probes change nothing, and let a symbolic length grow 16-fold."""
+    count = hint(length).bit_length() + (4 if is_symbolic(length) else 0)
+    return count if length < 2**count else 64  # always the former, but the comparison guards
+
+
 def bisect(sequence: Value, values: Value, right: bool) -> Value:
     """Binary search in the last dim. It probes as eager does, so the two agree even on NaNs and unsorted rows."""
     length, shape = sequence.shape[-1], values.shape
     rows = [coordinate(shape, dim, values.device) for dim in range(sequence.ndim - 1)]
     low, high = (prims.full(shape, bound, torch.int64, values.device) for bound in (0, length))
-    for _ in range(length.bit_length()):
+    for _ in range(_probes(length)):
         middle = prims.shift_right(prims.add(low, high), 1)
         probe = prims.gather(sequence, (*rows, prims.minimum(middle, length - 1)))
         before = (prims.lt if right else prims.le)(values, probe)
@@ -87,7 +94,7 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     if count == 0:
         return filled(values.shape, invert, torch.bool, device)
     candidates = reshape(candidates, count)
-    if min(count, values.numel()) <= _FEW_CANDIDATES:
+    if count <= _FEW_CANDIDATES or values.numel() <= _FEW_CANDIDATES:
         shape = (*values.shape, count)
         each = prims.broadcast_in_dim(values, shape, tuple(range(values.ndim)))
         found = prims.amax(prims.eq(each, along(candidates, shape, values.ndim)), (values.ndim,))

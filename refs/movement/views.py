@@ -8,7 +8,7 @@ import torch
 
 import prims
 from prims.layout import Shape, any_negative, contiguous_strides, view_strides
-from prims.sizes import equal
+from prims.sizes import equal, larger, smaller
 from refs.core.registry import implements, library_call, ref
 from refs.core.shapes import canonical_dim, canonical_dims, sizes, with_format
 from refs.core.value import Value, context
@@ -224,7 +224,7 @@ def diagonal(input: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Val
     rows, columns = diagonal_dims(input.ndim, dim1, dim2)
     shape, strides = input.shape, input.strides
     row, column = max(-offset, 0), max(offset, 0)
-    length = max(min(shape[rows] - row, shape[columns] - column), 0)
+    length = larger(smaller(shape[rows] - row, shape[columns] - column), 0)
     rest = [dim for dim in range(input.ndim) if dim not in (rows, columns)]
     return prims.as_strided(
         input,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import prims
 from prims.layout import Shape
-from prims.sizes import identical, larger
+from prims.sizes import at_most, identical, is_symbolic, larger
 from refs.core.promotion import demote, widen
 from refs.core.registry import implements
 from refs.core.shapes import canonical_dim, suggested_format, with_format
@@ -37,13 +37,17 @@ class Window(NamedTuple):
 
     @property
     def overhang(self) -> int:
-        """How far the last window reaches past the end."""
-        return larger((self.number - 1) * self.stride + self.extent - self.padding - self.length, 0)
+        """How far the last window reaches past the end. If the length varies, the most that it may."""
+        return larger(at_most((self.number - 1) * self.stride + self.extent - self.padding - self.length), 0)
 
     @property
     def overlap(self) -> int:
         """The most windows that reach over one position."""
         return -(-self.extent // self.stride)
+
+
+def is_unrolled(count: int) -> bool:
+    return not is_symbolic(count) and count <= UNROLLED
 
 
 def resized(shape: Shape, sizes: dict[int, int]) -> Shape:
@@ -86,7 +90,7 @@ def unfolded(a: Value, windows: Sequence[Window], fill: Number) -> Value:
 def window_sum(a: Value, windows: Sequence[Window]) -> Value:
     """The sum of each window, as a new value."""
     count = prod([w.size for w in windows])
-    if 1 < count <= UNROLLED:
+    if is_unrolled(count) and count > 1:
         return prims.add(reduce(prims.add, [part for _, part in taps(a, windows, 0)]), 0)  # a sum is never -0.0
     return prims.sum(unfolded(a, windows, 0), tuple(range(a.ndim, a.ndim + len(windows))))
 
@@ -99,7 +103,8 @@ def covering(
     Yields a function that reads a tensor at that window (`fill` where there is none, and trailing dims at the given
     indices), and the position's distance from the window's start.
     """
-    widths = {w.dim: (w.overlap - 1, larger((w.length - 1 + w.padding) // w.stride + 1 - w.number, 0)) for w in windows}
+    missing = [at_most((w.length - 1 + w.padding) // w.stride + 1 - w.number) for w in windows]
+    widths = {w.dim: (w.overlap - 1, larger(after, 0)) for w, after in zip(windows, missing)}
     for choice in product(*[range(w.overlap) for w in windows]):
         indices, distances = coordinates(shape, like.device), []
         for w, later in zip(windows, choice):
@@ -119,7 +124,7 @@ def folded(a: Value, windows: Sequence[Window]) -> Value:
     shape = resized(a.shape[:rank], {w.dim: w.length for w in windows})
     if 0 in a.shape or 0 in shape:
         return prims.full(shape, 0, a.dtype, a.device)
-    if prod([w.overlap for w in windows]) > UNROLLED:
+    if not is_unrolled(prod([w.overlap for w in windows])):
         whole = resized(shape, {w.dim: w.padding + w.length + w.overhang for w in windows})
         total = scatter_sum(whole, _tap_indices(a.shape, windows, a), a)
         for w in windows:

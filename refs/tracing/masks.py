@@ -4,11 +4,9 @@ Model code that finds itself traced builds the mask which it would otherwise lea
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prims.graph import Node, ancestors
 from prims.layout import same_strides
@@ -48,22 +46,13 @@ def _is_causal(recorder: Recording, node: Node) -> bool | None:
         return bool((seen == torch.ones(seen.shape[-2:], dtype=torch.bool, device=seen.device).tril()).all()) or None
 
 
-def _without_planning(query: Any, key: Any) -> AbstractContextManager:
-    """cuDNN makes a plan for each new size, which takes longer than many steps. A user's choice of kernels stands."""
-    switches = [getattr(torch.backends.cuda, f"{name}_sdp_enabled") for name in ("flash", "mem_efficient", "math")]
-    if is_symbolic((query.value.shape, key.value.shape)) and all(enabled() for enabled in switches):
-        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    return nullcontext()
-
-
 def attention(recorder: Recording, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
     """`scaled_dot_product_attention` on proxies."""
     named = dict(zip(_NAMES, args)) | kwargs
     tensors: list[Any] = [named.get(name) for name in _NAMES[:3]]
     if len(args) + len(kwargs) > len(named) or not all(isinstance(t, torch.Tensor) and t.ndim == 4 for t in tensors):
         return _attend(*args, **kwargs)
-    with _without_planning(*tensors[:2]):
-        return _with_least_mask(recorder, named)
+    return _with_least_mask(recorder, named)
 
 
 def _with_least_mask(recorder: Recording, named: dict[str, Any]) -> torch.Tensor:

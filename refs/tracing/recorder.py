@@ -36,7 +36,8 @@ from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
-from refs.tracing.symbolic_calls import PLAIN_QUERIES, SYMBOLIC_COMPOSITES, with_own_sizes
+from refs.tracing.symbolic_calls import PLAIN_QUERIES, with_own_sizes
+from refs.tracing.symbolic_composites import symbolic_composites
 from refs.tracing.torch_hooks import is_fake, pop_mode, push_mode, saving_is_hooked, tensors_are_fake
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 from refs.tracing.wrappers import holds_others
@@ -111,8 +112,9 @@ class Recorder(Tracer):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        composites = symbolic_composites(self.like_eager) if self.has_symbols else contextlib.nullcontext()
         try:
-            with _Operators(self), _Functions(self):
+            with _Operators(self), _Functions(self), composites:
                 yield
         finally:
             torch.clear_autocast_cache()  # it would keep casts of proxies alive
@@ -316,7 +318,7 @@ def _view_of_in_place(op: OpOverload) -> OpOverload | None:
 
 
 def _one_hot(recorder: Recorder, input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
-    if type(num_classes) is not int or num_classes < 1:
+    if type(num_classes) not in (int, torch.SymInt) or num_classes < 1:
         return torch.nn.functional.one_hot(input, num_classes)
     with torch._C.DisableTorchFunction(), without_dispatch():
         return recorder.call(aten.one_hot.default, (input, num_classes), {})
@@ -403,7 +405,5 @@ class _Functions(TorchFunctionMode):
             return attention(recorder, args, kwargs)
         if func is torch.nn.functional.one_hot:  # on a proxy, PyTorch's own composition would check no class
             return _one_hot(recorder, *args, **kwargs)
-        if recorder.has_symbols:
-            func = SYMBOLIC_COMPOSITES.get(func, func)
         result = call_function(func, args, kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place

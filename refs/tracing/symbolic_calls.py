@@ -1,6 +1,5 @@
 """Keeps the sizes in a call symbolic, and other numbers too where the ref only computes with them."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,15 +43,3 @@ PLAIN_QUERIES: dict[Any, Callable[[torch.Tensor], Any]] = {
     aten.stride.default: lambda tensor: tuple(map(_specialized, tensor.stride())),
     aten.numel.default: lambda tensor: _specialized(tensor.numel()),
 }
-
-
-def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
-    if input.ndim < 3 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
-        return torch.nn.functional.linear(input, weight, bias)
-    *batch, width = input.shape
-    rows = torch.nn.functional.linear(input.reshape(math.prod(batch), width), weight, bias)
-    return aten._unsafe_view(rows, (*batch, rows.shape[1]))
-
-
-# In place of functions that some release of torch composes with plain sizes.
-SYMBOLIC_COMPOSITES: dict[Any, Callable[..., Any]] = {torch.nn.functional.linear: _linear}

@@ -13,7 +13,7 @@ import torch
 
 import prims
 from prims.graph import INPUT, PICK, Graph, Node, Origin, Update
-from prims.layout import is_nested, span
+from prims.layout import is_dense, is_nested, span
 from prims.prim import Kind, Prim, Spec, substitute
 from prims.sizes import identical
 from refs.core.value import Context, Number, Untraceable, Value
@@ -247,6 +247,10 @@ class Tracer(Context):
     def _strided_view(self, base: Traced, spec: Spec) -> Traced:
         """A view that may reach any element of the storage, in `base` or not."""
         storage, content = base.storage, base.storage.content
+        if len(storage.inputs) == 1 and is_dense(content.shape, content.spec.strides):
+            shift = spec.offset - storage.start
+            if shift >= 0 and shift + span(spec.shape, spec.strides) <= content.numel:  # as a diagonal's are
+                return Traced(self._look(storage, spec), storage, spec)  # its elements are all the input's own
         size = storage.size // spec.dtype.itemsize if storage.inputs else span(content.shape, content.spec.strides)
         if 0 not in spec.shape and spec.offset + span(spec.shape, spec.strides) > size:
             raise RuntimeError(f"as_strided: {spec} is out of bounds for storage of {size} elements")

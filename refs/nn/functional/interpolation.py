@@ -6,6 +6,7 @@ Source positions are computed in eager's precision, since their rounding decides
 import math
 import struct
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 import prims
 from prims.layout import Shape
+from prims.sizes import assume_le, hint, identical, is_symbolic
 from refs.core.promotion import demote, opmath, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import suggested_format, with_format
@@ -37,18 +39,26 @@ def _float32(number: float) -> float:
     return struct.unpack("f", struct.pack("f", number))[0]
 
 
+def _proportion(a: int, b: int) -> Fraction | None:
+    """`a / b`, if that is the same for all values of symbolic sizes."""
+    ratio = Fraction(hint(a), hint(b))
+    return ratio if identical(a * ratio.denominator, b * ratio.numerator) else None
+
+
 def _axes(rank: int, shape: Shape, size: Sequence[int], align_corners: bool, factors: Sequence) -> list[_Axis]:
     if len(size) != rank or len(shape) != rank + 2:
         raise RuntimeError(f"Expected a {rank + 2}D input and {rank} sizes, but got {list(shape)} and {list(size)}")
-    if min(*shape[1:], *size) <= 0:
+    if any(n <= 0 for n in (*shape[1:], *size)):
         raise RuntimeError(f"Input and output sizes should be greater than 0, but got {list(shape)} and {list(size)}")
     axes = []
     for dim, target, factor in zip(range(2, rank + 2), size, [*factors, *[None] * rank]):
         if align_corners:
             scale = (shape[dim] - 1) / (target - 1) if target > 1 else 0.0
+        elif factor and factor > 0:
+            scale = 1 / factor
         else:
-            scale = 1 / factor if factor and factor > 0 else shape[dim] / target
-        if target == shape[dim] > 1 and scale != 1:
+            scale = float(ratio) if (ratio := _proportion(shape[dim], target)) else shape[dim] / target
+        if not is_symbolic(scale) and scale != 1 and target == shape[dim] > 1:
             raise NoRef("eager's kernels differ on whether a scale factor counts when the size stays")
         axes.append(_Axis(dim, shape[dim], target, scale, align_corners))
     return axes
@@ -64,18 +74,24 @@ def _formatted(result: Value, like: Value) -> Value:
 
 def _whole_ratio(axis: _Axis, exact: bool) -> int | None:
     """`r` if the nearest source of each position `i` is `i // r`, which then needs no index in memory."""
-    ratio, rest = divmod(axis.target, axis.length)
-    if rest or _float32(axis.scale) != _float32(1 / ratio) or axis.target > 2**22:
+    proportion = _proportion(axis.target, axis.length)
+    if proportion is None or proportion.denominator != 1:
+        return None
+    ratio = proportion.numerator
+    if _float32(axis.scale) != _float32(1 / ratio) or axis.target > 2**22:
         return None
     if exact or ratio & (ratio - 1) == 0:
         return ratio
+    if is_symbolic(axis.length):
+        return None
     return ratio if all(int(_float32(i * ratio * _float32(axis.scale))) == i for i in range(axis.length)) else None
 
 
 def _nearest_sources(axes: Sequence[_Axis], exact: bool, device: torch.device) -> dict[int, Value]:
     sources: dict[int, Value] = {}
     for axis in _changing(axes):
-        if device.type == "cpu" and not exact and axis.target == 2 * axis.length and axis.scale != 0.5:
+        odd_factor = not is_symbolic(axis.scale) and axis.scale != 0.5
+        if device.type == "cpu" and not exact and odd_factor and axis.target == 2 * axis.length:
             raise NoRef("eager's kernels differ on whether a scale factor counts when the size doubles")
         position = prims.iota(axis.target, device)
         if ratio := _whole_ratio(axis, exact):
@@ -211,8 +227,18 @@ def _antialiased(taps: Callable, rank: int, a: Value, size: Sequence[int], align
     return _formatted(demote(result, a.dtype) if axes else contiguous_copy(a), a)
 
 
+_LONG_AXIS = 2**16
+
+
 def _reach(axis: _Axis, radius: int) -> range | None:
     """Which positions of the result may read source `j`, counted from `j * target // length`. None if too many."""
+    if is_symbolic((axis.length, axis.target)):  # in fixed proportion, a long axis's reach covers a shorter one's
+        ratio = _proportion(axis.target, axis.length)
+        if ratio is None or is_symbolic(axis.scale) or axis.scale != float(1 / ratio):
+            return None
+        times = _LONG_AXIS // ratio.denominator
+        longer = axis._replace(length=times * ratio.denominator, target=times * ratio.numerator)
+        return _reach(longer, radius) if assume_le(axis.length, longer.length) else None
     shift = 0 if axis.align_corners else (axis.scale - 1) / 2
     if not axis.scale or (axis.target - 1) * axis.scale + shift > axis.length:
         return None
@@ -224,10 +250,11 @@ def _reach(axis: _Axis, radius: int) -> range | None:
 
 def _collected(grad: Value, axis: _Axis, reach: range, sources: Value, weights: Value) -> Value:
     """Each source sums its own shares of the gradient, which needs no atomics. A weight of zero passes on no NaN."""
-    before, after, common = max(-reach.start, 0), max(reach.stop, 0), math.gcd(axis.target, axis.length)
+    before, after, ratio = max(-reach.start, 0), max(reach.stop, 0), _proportion(axis.target, axis.length)
+    assert ratio is not None
 
     def positions(step: Value, j: Value) -> Value:
-        first = prims.div(prims.mul(j, axis.target // common), axis.length // common)
+        first = prims.div(prims.mul(j, ratio.numerator), ratio.denominator)
         return prims.add(prims.add(first, step), reach.start + before)
 
     def padded(a: Value, dim: int) -> Value:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import prims
-from prims.layout import Shape, contiguous_strides
+from prims.layout import Shape, any_negative, contiguous_strides
+from prims.sizes import ceil_div, is_symbolic, smaller
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import suggested_format, with_format
@@ -16,7 +17,7 @@ from refs.core.value import Value
 from refs.movement.coordinates import affine, coordinate, scatter_sum
 from refs.movement.scattering import combined, extreme
 from refs.movement.views import reshape, squeeze, unsqueeze
-from refs.movement.windows import UNROLLED, Window, covering, folded, per_window, resized, taps, unfolded, window_sum
+from refs.movement.windows import Window, covering, folded, is_unrolled, per_window, resized, taps, unfolded, window_sum
 
 Ints = int | Sequence[int]
 
@@ -68,7 +69,8 @@ def _windows(
             )
         length = a.shape[dim]
         number = (length + 2 * p - d * (k - 1) - 1 + (s - 1) * ceil_mode) // s + 1
-        number -= ceil_mode and (number - 1) * s >= length + p  # the last window must start inside
+        if ceil_mode:
+            number = smaller(number, ceil_div(length + p, s))  # the last window must start inside
         if number < 1:
             raise RuntimeError(f"Given input size: {list(a.shape)} and {given}, the output size is too small")
         windows.append(Window(dim, length, number, k, s, p, d))
@@ -101,7 +103,10 @@ def _unrolled_max(a: Value, windows: Sequence[Window], lowest: Any) -> tuple[Val
     shape = pooled_shape(a, windows)
     steps = contiguous_strides(tuple([w.length for w in windows]))
     farthest = sum((w.extent + w.padding) * step for w, step in zip(windows, steps))
-    narrow = next(d for d in (torch.int8, torch.int16, torch.int32, torch.int64) if farthest <= torch.iinfo(d).max)
+    dtypes = [torch.int16, torch.int32, torch.int64]
+    if not is_symbolic(farthest):  # a width that varies would soon outgrow it
+        dtypes.insert(0, torch.int8)
+    narrow = next(dtype for dtype in dtypes if farthest <= torch.iinfo(dtype).max)
     corners, firsts = [], []
     for w, step in zip(windows, steps):
         start = affine(prims.iota(w.number, a.device), w.stride, -w.padding)
@@ -121,7 +126,7 @@ def _unrolled_max(a: Value, windows: Sequence[Window], lowest: Any) -> tuple[Val
 
 def windowed_max(a: Value, windows: Sequence[Window]) -> tuple[Value, Value]:
     lowest, rank = extreme(a.dtype, high=False), len(windows)
-    if prod([w.size for w in windows]) <= UNROLLED:
+    if is_unrolled(prod([w.size for w in windows])):
         return _unrolled_max(a, windows, lowest)
     positions = unfolded(plane_positions(a.shape, rank, a.device), windows, -1)
     return max_of_taps(unfolded(a, windows, lowest), positions, rank)
@@ -155,7 +160,7 @@ def _max_pool_backward(rank: int, grad: Value, a: Value, *settings: Any) -> Valu
     windows, indices = _windows(a, rank, *settings[:-1]), settings[-1]
     check_gradient(grad, pooled_shape(a, windows))
     check_gradient(indices, grad.shape)
-    if prod([w.overlap for w in windows]) > UNROLLED:
+    if not is_unrolled(prod([w.overlap for w in windows])):
         return in_format_of(sent_back(grad, indices, a.shape, rank), a, rank)
     own, wide = plane_positions(a.shape, rank, a.device), widen(grad)
     terms = [
@@ -221,7 +226,7 @@ def _max_unpool(rank: int, a: Value, indices: Value, output_size: Sequence[int],
     check_images(a, rank)
     if indices.dtype is not torch.int64 or indices.shape != a.shape:
         raise RuntimeError(f"Expected int64 indices of the input's shape {list(a.shape)}, but got {indices}")
-    if len(output_size) != rank or min(output_size) < 0:
+    if len(output_size) != rank or any_negative(output_size):
         raise RuntimeError(f"There should be exactly {rank} sizes in output_size, but got {list(output_size)}")
     values, positions = _by_plane(a, rank), _by_plane(indices, rank)
     zeros = prims.full((values.shape[0], prod(output_size)), 0, a.dtype, a.device)

@@ -9,6 +9,7 @@ import torch
 
 import prims
 from prims.layout import Shape, any_negative, contiguous_strides
+from prims.sizes import assume_le, ceil_div, divides, is_symbolic
 from refs.core.promotion import demote, to_dtype, widen
 from refs.core.registry import implements, ref
 from refs.core.shapes import with_format
@@ -50,7 +51,7 @@ def _check_rank(a: Value, rank: int, size: Size) -> None:
 
 def _even_windows(a: Value, shape: Shape, rank: int) -> list[Window] | None:
     sizes = [(dim, a.shape[dim], shape[dim]) for dim in range(a.ndim - rank, a.ndim)]
-    if any(length % number for _, length, number in sizes):
+    if not all(divides(number, length) for _, length, number in sizes):
         return None
     return [Window(dim, length, number, length // number, length // number) for dim, length, number in sizes]
 
@@ -60,10 +61,19 @@ def _bounds(window: Value, length: int, number: int) -> tuple[Value, Value]:
     return prims.div(prims.mul(window, length), number), prims.div(affine(window, length, length + number - 1), number)
 
 
+def _longest(length: int, number: int) -> int:
+    """The length of the longest window. For symbolic sizes it may be more."""
+    if not is_symbolic((length, number)):
+        return ceil_div(length + number - gcd(length, number), number)
+    if divides(number, length):
+        return length // number
+    return 2 if is_symbolic(number) and assume_le(length, number) else ceil_div(length, number) + 1
+
+
 def _ragged(a: Value, shape: Shape, rank: int) -> tuple[list[Value], Value]:
     """Indices for all taps, along `rank` new last dims, and which are real. A short window repeats its last."""
     dims = range(a.ndim - rank, a.ndim)
-    longest = [-(-(a.shape[dim] + shape[dim] - gcd(a.shape[dim], shape[dim])) // shape[dim]) for dim in dims]
+    longest = [_longest(a.shape[dim], shape[dim]) for dim in dims]
     indices, real = coordinates((*shape, *longest), a.device), []
     for dim, tap in zip(dims, indices[a.ndim :]):
         start, stop = _bounds(indices[dim], a.shape[dim], shape[dim])
@@ -85,7 +95,7 @@ def _adaptive_sum(a: Value, shape: Shape, rank: int) -> Value:
 
 def _per_area(pooled: Value, whole: Shape, rank: int) -> Value:
     dims, shape = range(pooled.ndim - rank, pooled.ndim), pooled.shape
-    if all(whole[dim] % shape[dim] == 0 for dim in dims):
+    if all(divides(shape[dim], whole[dim]) for dim in dims):
         return prims.div(pooled, prod([whole[dim] // shape[dim] for dim in dims]))
     lengths = []
     for dim in dims:

@@ -1,0 +1,116 @@
+"""The operators of real models take batches and lengths that change by one trace, forward and backward."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import nvprims
+from prims.sizes import Symbols
+from prims.sizes.size import bounds
+from prims.sizes.symint import from_torch, to_torch
+
+# Odd and even, multiples of 8 and not, and either of the two the larger.
+SIZES = [(3, 13), (12, 9), (5, 32), (2, 19), (11, 11)]
+torch.manual_seed(0)
+ATTENTION = nn.MultiheadAttention(8, 2, batch_first=True).double()
+CELLS = nn.LSTMCell(8, 8).double(), nn.GRUCell(8, 8, bias=False).double()
+
+
+def masked_attention(x):
+    return ATTENTION(x, x, x, key_padding_mask=(x[..., 0] > 1) & (torch.arange(x.shape[1]) > 0))[0]
+
+
+def bags(x):
+    batch, length, _ = x.shape
+    return F.embedding_bag(x.argmax(2).flatten(), x[0, :8], torch.arange(batch) * length, mode="mean")
+
+
+ON_SEQUENCES = {
+    "batched product": lambda x: x @ x.mT,
+    "product with a shared operand": lambda x: (x @ x[0].T) + (x[0] @ x.mT) + (x[:1] @ x.mT) + (x @ x[:1].mT),
+    "product with a vector": lambda x: x @ x[0, 0] + x[0, 0] @ x.mT,
+    "attention by products": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "multihead attention": masked_attention,
+    "cells": lambda x: CELLS[1](CELLS[0](x[:, 0], (x[:, 1], x[:, 2]))[0], x[:, 3]),
+    "embedding bags": bags,
+    "searchsorted": lambda x: x * torch.searchsorted(x[0, :, 0].sort()[0], x + 1e-3),
+    "take_along_dim": lambda x: x.take_along_dim(x[:1].argsort(1), 1),
+    "one_hot": lambda x: x * F.one_hot(x.argmax(1), x.shape[1]).mT,
+    "slices and diff": lambda x: x.diff(dim=1).sum(1) + x[:, 1::2].sum(1),
+    "diagonals": lambda x: x.diagonal(1).sum() + x[..., 0].trace(),
+    "unfold": lambda x: x.unfold(1, 3, 2) * 2,
+    "padding to a multiple": lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 8)) + 1,
+    "pooling": lambda x: F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True),
+    "topk": lambda x: x.topk(3, 1)[0],
+    "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) * 2, dim=1),
+}
+ON_IMAGES = {
+    "convolution": lambda x: F.conv_transpose2d(F.conv2d(x, x[:, :, :3, :3] * 2, None, 2, 1), x[:, :, :2, :2] * 2),
+    "max pooling": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "average pooling": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "adaptive average pooling": lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
+    "adaptive max pooling": lambda x: F.adaptive_max_pool2d(x, 3) + F.adaptive_max_pool2d(x, 1),
+    "nearest by a factor": lambda x: F.interpolate(x, scale_factor=(2, 3)),
+    "nearest to a size": lambda x: F.interpolate(x[..., ::2, ::2], x.shape[2:], mode="nearest-exact"),
+    "bilinear by a factor": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "bilinear by a fraction": lambda x: F.interpolate(x, scale_factor=(0.5, 1.5), mode="bilinear"),
+    "bicubic to a size": lambda x: F.interpolate(x, (7, 6), mode="bicubic", align_corners=True),
+}
+
+
+def check(function, shapes, executor="aten"):
+    jitted = nvprims.jit(function, executor=executor, dynamic=True)
+    for number, shape in enumerate(shapes):
+        x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        with nvprims.record() as report:
+            result = jitted(x)
+            gradient = torch.autograd.grad(result.sin().sum(), x)
+        expected = function(x)
+        torch.testing.assert_close(result, expected, check_stride=True)
+        torch.testing.assert_close(gradient, torch.autograd.grad(expected.sin().sum(), x))
+        assert report.traces == (number == 0), f"at {shape}"
+        assert all(fallback.library for fallback in report.fallbacks)
+        assert bool(report.kernels) == (executor == "emulator")
+
+
+@pytest.mark.parametrize("name", ON_SEQUENCES)
+def test_sequences(name):
+    check(ON_SEQUENCES[name], [(batch, length, 8) for batch, length in SIZES])
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+def test_images(name):
+    check(ON_IMAGES[name], [(batch, 2, batch + 7, length) for batch, length in SIZES])
+
+
+def test_autocast_comes_before_our_composition():
+    def step(x):
+        with torch.autocast("cpu"):
+            return x @ x.mT
+
+    jitted = nvprims.jit(step, executor="aten", dynamic=True)
+    for batch, length in SIZES:
+        x = torch.randn(batch, length, 8)
+        torch.testing.assert_close(jitted(x), step(x))
+
+
+def test_a_bad_call_raises_what_eager_does():
+    with pytest.raises(RuntimeError, match="must match the size"):
+        nvprims.jit(torch.matmul, executor="aten", dynamic=True)(torch.ones(2, 3, 4), torch.ones(5, 4, 3))
+
+
+def test_a_remainder_is_seen_to_be_less_than_its_divisor():
+    (n,) = Symbols([13]).sizes
+    assert bounds(n % 8) == bounds(-n % 8) == (0, 7)
+    assert bounds(n - 4 * (n // 2 // 2)) == (0, 3)
+
+
+@pytest.mark.parametrize("scaled", [lambda n: n * 0.5, lambda n: n / 3, lambda n: -1.25 * n, lambda n: n / 1.5])
+@pytest.mark.parametrize("rounded", ["__ceil__", "__floor__", "__trunc__"])
+def test_a_size_that_is_scaled_and_rounded_stays_symbolic(scaled, rounded):
+    symbols = Symbols([13])
+    result = from_torch(getattr(scaled(to_torch(symbols.sizes[0])), rounded)())
+    assert not any("==" in guard for guard in symbols.guards)
+    for n in range(2, 50):
+        assert symbols.converter([n])(result) == getattr(scaled(n), rounded)()
