@@ -1,0 +1,325 @@
+"""What users can see of autograd is what they see in eager. Most of these build no kernel: the graph is the subject."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import Function, grad
+from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook, save_on_cpu, saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+import nvprims
+from tests.nvprims.ways import WAYS, Way
+
+
+def leaves(device):
+    torch.manual_seed(0)
+    return [torch.randn(4, 4, device=device, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+
+
+def agree(way, device, fn, use):
+    expected, given = use(fn, *leaves(device)), leaves(device)
+    with way.block():
+        got = use(way.wrap(fn), *given)
+    torch.testing.assert_close(got, expected)
+
+
+def chain(a, b):
+    feature = (a @ b).tanh()
+    normed = F.layer_norm(feature + a, (4,), b[0])
+    return feature, normed, normed.square().mean() + feature.sum()
+
+
+def heads(a, b):
+    return a.sin().sum(), b.exp().sum(), (a * b).cos().sum()
+
+
+def by_gradient_edge(f, a, b):
+    feature, _, score = f(a, b)
+    return grad(score, [get_gradient_edge(feature)])
+
+
+def by_backward_with_inputs(f, a, b):
+    feature, normed, score = f(a, b)
+    score.backward(inputs=[feature, a])
+    return feature.grad, a.grad, b.grad
+
+
+def hook_outlives_the_tensor(f, a, b):
+    (feature, _, score), seen = f(a, b), []
+    feature.register_hook(seen.append)
+    del feature, _
+    score.backward()
+    return seen, a.grad
+
+
+def hook_is_added_by_another(f, a, b):
+    (feature, normed, score), seen = f(a, b), []
+    score.register_hook(lambda _: feature.register_hook(seen.append) and None)
+    score.backward()
+    return seen, a.grad
+
+
+def hook_is_added_further_down(f, a, b):
+    (feature, normed, score), seen = f(a, b), []
+    normed.register_hook(lambda _: feature.register_hook(seen.append) and None)
+    score.backward()
+    return seen, a.grad
+
+
+def node_prehook(f, a, b):
+    _, normed, score = f(a, b)
+    normed.grad_fn.register_prehook(lambda gradients: tuple(g if g is None else g.flip(0) for g in gradients))
+    score.backward()
+    return a.grad, b.grad
+
+
+def multi_grad_hook(f, a, b):
+    (feature, normed, score), seen = f(a, b), []
+    register_multi_grad_hook([feature, normed], seen.append)
+    score.backward()
+    return seen
+
+
+def feature_is_updated_afterwards(f, a, b):
+    _, normed, score = f(a, b)
+    normed.retain_grad()
+    score.backward(retain_graph=True)
+    (normed * 3).relu_().sum().backward()
+    return normed.grad, a.grad
+
+
+def on_another_thread(f, a, b):
+    (feature, _, score), found = f(a, b), []
+    thread = threading.Thread(target=lambda: found.extend(grad(score, [feature, a])))
+    thread.start()
+    thread.join()
+    return found
+
+
+def batched_cotangents(f, a, b):
+    feature, normed, _ = f(a, b)
+    return grad(normed, [feature, b], torch.eye(16).to(a).view(16, 4, 4), is_grads_batched=True)
+
+
+def penalty_on_a_feature(f, a, b):
+    feature, _, score = f(a, b)
+    return grad(grad(score, feature, create_graph=True)[0].square().sum(), [a, b])
+
+
+def hessian(f, a, b):
+    return torch.autograd.functional.hessian(lambda a: f(a, b)[2], a, vectorize=True)
+
+
+def backward_that_creates_a_graph(f, a, b):
+    f(a * 2, b)[2].backward(create_graph=True, inputs=[a])
+    return grad(a.grad.square().sum(), b)
+
+
+def offloaded(f, a, b):
+    with save_on_cpu():
+        feature, _, score = f(a, b)
+    return grad(score, [feature, a, b])
+
+
+def checkpointed(f, a, b):
+    feature, _, score = checkpoint(f, a * 1, b, use_reentrant=False)
+    feature.retain_grad()
+    score.backward()
+    return feature.grad, a.grad, b.grad
+
+
+def checkpointed_with_a_penalty(f, a, b):
+    score = checkpoint(f, a * 1, b, use_reentrant=False)[2]
+    return grad(grad(score, a, create_graph=True)[0].square().sum(), b)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "use",
+    [
+        by_gradient_edge, by_backward_with_inputs, hook_outlives_the_tensor, hook_is_added_by_another,
+        hook_is_added_further_down, node_prehook, multi_grad_hook, feature_is_updated_afterwards, on_another_thread,
+        batched_cotangents, penalty_on_a_feature, hessian, backward_that_creates_a_graph, offloaded, checkpointed,
+        checkpointed_with_a_penalty,
+    ],
+)  # fmt: skip
+def test_results_that_feed_others(way, use, device):
+    agree(Way(way, "aten"), device, chain, use)
+
+
+def in_turn_from_computed_inputs(f, a, b):
+    x, y = a + 1, b + 1
+    first, second, both = f(x, y)
+    first.backward()
+    return grad(grad(both, x, create_graph=True)[0].square().sum(), y), grad(second, y)
+
+
+def unused_inputs_are_not_in_the_graph(f, a, b):
+    first = f(a, b)[0]
+    with pytest.raises(RuntimeError, match="not have been used"):
+        grad(first, b, retain_graph=True)
+    return grad(first, [a, b], allow_unused=True)
+
+
+def nothing_behind_an_unused_result_runs(f, a, b):
+    y, seen = b.sin(), []
+    y.register_hook(seen.append)
+    f(a, y)[0].backward()
+    y.sum().backward()  # its graph has not been freed
+    return seen
+
+
+def twice_raises(f, a, b):
+    results = f(a, b)
+    for result in results:
+        result.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        results[0].backward()
+    return a.grad, b.grad
+
+
+def one_input_after_the_other(f, a, b):
+    total = sum(f(a, b)[:2])
+    return grad(total, a), grad(total, b)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "use",
+    [
+        in_turn_from_computed_inputs, unused_inputs_are_not_in_the_graph, nothing_behind_an_unused_result_runs,
+        twice_raises, one_input_after_the_other,
+    ],
+)  # fmt: skip
+def test_independent_results(way, use, device):
+    agree(Way(way, "aten"), device, heads, use)
+
+
+def test_a_constant_gradient_beside_an_unused_result_is_zero_and_not_none(device):
+    agree(Way("jit", "aten"), device, lambda a, b: (a.sin(), a.round() + b), lambda f, a, b: grad(f(a, b)[1].sum(), a))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_one_sum_goes_backward_to_one_input_after_the_other(way, device):
+    def use(f, a, b):
+        total = f(a, b)
+        return grad(total, a), grad(total, b)
+
+    agree(Way(way, "aten"), device, lambda a, b: a.sin().sum() + b.cos().sum(), use)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("swapped", [lambda t: t * 2, lambda t: t.new_empty(0), lambda t: t.float()])
+def test_data_that_is_swapped_after_forward_is_not_read(order, swapped, device):
+    def use(f, a, b):
+        y = f(a, b)
+        a.data = swapped(a.data)
+        return grad(y if order == 1 else grad(y, b, create_graph=True)[0].square().sum(), b)
+
+    agree(Way("jit", "aten"), device, lambda a, b: (a.exp() * b).sin().sum(), use)
+
+
+@pytest.mark.parametrize(
+    "unpack, error",
+    [(lambda t: t[:2], "shape"), (lambda t: None, "has to return a tensor"), (lambda t: t.to("meta"), "meta")],
+)
+def test_what_an_unpack_hook_returns_is_checked(unpack, error, device, executor):
+    with saved_tensors_hooks(lambda t: t, unpack):
+        y = nvprims.jit(lambda a, b: (a * b).sin(), executor=executor)(*leaves(device))
+    with pytest.raises((RuntimeError, TypeError), match=error):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_saved_tensor_whose_memory_was_freed_is_not_read(pack, device, executor):
+    a, b = leaves(device)
+    with saved_tensors_hooks(lambda t: t, lambda t: t) if pack else torch.enable_grad():
+        y = nvprims.jit(lambda a, b: (a * b).sin(), executor=executor)(a, b)
+    a.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        grad(y.sum(), b)
+
+
+def test_a_call_frees_all_without_the_garbage_collector(device):
+    fast, (a, b) = nvprims.jit(chain, executor="aten"), leaves(device)
+    fast(a * 1, b)
+    gc.disable()
+    try:
+        results = fast(a * 1, b)
+        results[0].sum().backward()
+        nodes = [weakref.ref(result.grad_fn) for result in results]
+        del results
+        assert not any(node() for node in nodes)
+    finally:
+        gc.enable()
+
+
+def test_training_on_forces_is_fused(way, device):
+    network = nn.Sequential(nn.Linear(4, 4), nn.Softplus(100), nn.Linear(4, 4), nn.SiLU()).to(device, torch.float64)
+
+    def use(f, a, b):
+        forces = grad(f(a).sum(), a, create_graph=True)[0]
+        return forces, grad((forces - b).square().mean(), [*network.parameters()])
+
+    agree(way, device, network, use)
+    assert way.name == "mode" or not way.unfused
+
+
+def test_a_second_derivative_sees_the_same_dropout(device, executor):
+    a, _ = leaves(device)
+    y = nvprims.jit(lambda a: F.dropout(a**3), executor=executor)(a)
+    curvature = grad(grad(y.sum(), a, create_graph=True)[0].sum(), a)[0]
+    torch.testing.assert_close(curvature, 12 * a * (y != 0))
+
+
+def test_one_trace_serves_second_derivatives_at_any_size(device):
+    def use(f, x):
+        return grad(grad(f(x, b)[2], x, create_graph=True)[0].square().sum(), b)
+
+    fast, b = nvprims.jit(chain, executor="aten", dynamic=True), leaves(device)[1]
+    traces = []
+    with nvprims.record() as report:
+        for rows in (5, 9, 6):
+            x = torch.randn(rows, 4).to(b).requires_grad_()
+            torch.testing.assert_close(use(fast, x), use(chain, x))
+            traces.append(report.traces)
+    assert traces[0] == traces[-1]
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(x, factor=2.0):
+        factor = 1 + factor
+        return x.sin() * factor
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.factor = inputs[1]
+        ctx.save_for_backward(inputs[0], output.abs())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, size = ctx.saved_tensors
+        return gradient * x.cos() * size * ctx.factor, None
+
+
+scaled = Scaled.apply
+
+
+def penalty(f, a, b):
+    return grad(grad(f(a).sum(), a, create_graph=True)[0].square().sum(), a)
+
+
+def test_a_custom_function_gives_its_own_second_derivative(device):
+    agree(Way("jit", "aten"), device, lambda a: scaled(scaled(a * 2, 0.5), 3.0).cos(), penalty)
+    assert "__getattribute__" not in vars(type(Function))
+
+
+def test_a_custom_function_that_dynamo_captured_refuses_a_second_derivative(device):
+    with pytest.raises(RuntimeError, match="captured a custom Function"):
+        penalty(Way("backend", "aten").wrap(lambda a: Scaled.apply(a * 2, 0.5).cos()), *leaves(device))
