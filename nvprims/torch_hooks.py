@@ -460,14 +460,13 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def requested_nodes() -> list[Any] | None:
-    """The nodes behind the `inputs` of every backward that Python has under way, or None if it has none.
+def requested_inputs() -> list[Any] | None:
+    """The tensors and edges that are the `inputs` of every backward that Python has under way; None if it has none.
 
     The engine does not tell a node whose gradient is asked for from one that it only passes through.
     """
     calls = [frame for top in sys._current_frames().values() for frame in _frames(top) if frame.f_code is _ENGINE]
-    inputs = [each for call in calls for each in call.f_locals["args"][3]]
-    return [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in inputs] if calls else None
+    return [each for call in calls for each in call.f_locals["args"][3]] if calls else None
 
 
 def on_hooking(function: type[torch.autograd.Function], notify: Callable[[Any], None]) -> None:

@@ -35,6 +35,7 @@ class Variant(NamedTuple):
     graph: Graph
     reads: list[int]
     gives: list[int]  # whose gradient each output is
+    is_apart: bool  # whether it leaves out gradients that need other saved tensors, and none of its own
     program: Program | None = None
     unchecked: Sequence[int] = ()  # results of PyTorch's that kernels read, which may not lie as their shape rule said
     specs: Callable[[Sizes], Sequence[Spec]] = lambda sizes: ()  # of those
@@ -122,7 +123,9 @@ class Backward:
         stops = [self._gives.index(of_result(j)) for j in cuts]
         kept = [k for k, i in enumerate(self._gives) if i >= 0 and (wanted is None or i in wanted)]
         graph, reads, remain = specialise(self._graph, strides, [*kept, *stops], stops)
-        return Variant(graph, reads, [self._gives[k] for k in remain])
+        others = [k for k, i in enumerate(self._gives) if i >= 0 and k not in kept] if wanted is not None else []
+        theirs = specialise(self._graph, strides, others).reads if others else []
+        return Variant(graph, reads, [self._gives[k] for k in remain], bool(theirs) and set(reads).isdisjoint(theirs))
 
     def _compile(self, layouts: Layouts, cuts: tuple[int, ...], wanted: Wanted) -> Variant:
         variant = self._specialise([layout and layout[0] for layout in layouts], cuts, wanted)

@@ -72,6 +72,10 @@ class Replayer:
     mutated: set[Node]
     lost: set[Node]  # what a derivative may read and a call cannot keep: the old values of updated inputs
 
+    @property
+    def is_possible(self) -> bool:
+        return not (self.lost or self.tape.obstacle)
+
     def _refuse_if_first_order(self, request: Request) -> None:
         """Dynamo traces a custom Function's backward with gradients off, so a second derivative would miss it."""
         for step in self.tape.steps if request.create_graph else ():

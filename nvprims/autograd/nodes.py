@@ -21,7 +21,7 @@ from nvprims.autograd.double_backward import Request
 from nvprims.autograd.flow import bits
 from nvprims.autograd.layout import NodeLayout, Wiring
 from nvprims.autograd.replays import Replays
-from nvprims.autograd.saved import Outdated, Saved, in_layout
+from nvprims.autograd.saved import Saved, in_layout
 from nvprims.autograd.symbolic import Sizes
 from nvprims.torch_hooks import (
     graph_is_retained,
@@ -155,8 +155,10 @@ class Call:
             return True
         if torch_hooks.runs_whole_graph():
             return False
-        requested = torch_hooks.requested_nodes()
-        return requested is None or any(getattr(node, "call", None) is self and node.layout.feeds for node in requested)
+        if (requested := torch_hooks.requested_inputs()) is None:
+            return True
+        nodes = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in requested]
+        return any(getattr(node, "call", None) is self and node.layout.feeds for node in nodes)
 
     def differentiate(
         self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any]
@@ -170,21 +172,26 @@ class Call:
         if not present:
             self.saved.spend(spent)
             return {}
-        is_fused = not interception() and all(map(is_plain, present)) and all(map(has_memory, present))
-        if torch.is_grad_enabled() or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts)):
+        is_batched = not all(map(has_memory, present))  # only the operators' own formulas are sure to take those
+        is_fused = not is_batched and not interception() and all(map(is_plain, present))
+        if (
+            torch.is_grad_enabled()
+            or (is_batched and self._replays.replayer.is_possible)
+            or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts))
+        ):
             gradients = self._replay(cotangents, cuts, is_fused, unpacked)
             self.saved.spend(spent)
             return gradients
 
-        choose = self._backward.fused if is_fused else self._backward.unfused
-        variant = choose(cotangents, self.sizes, cuts, None)
-        try:
-            inputs = self.saved.take(variant.reads, unpacked)
-        except Outdated:  # it may matter only to gradients that nobody has asked for
-            variant = choose(cotangents, self.sizes, cuts, self._wanted(_ALL))
-            inputs = self.saved.take(variant.reads, unpacked)
+        wanted = None if torch_hooks.runs_whole_graph() else self._wanted(_ALL)
+        if wanted is not None and len(wanted) == len(wiring.reached_by):
+            wanted = None
+        variant = (self._backward.fused if is_fused else self._backward.unfused)(cotangents, self.sizes, cuts, wanted)
+        inputs = self.saved.take(variant.reads, unpacked)
         inputs += [cotangent for cotangent in cotangents if cotangent is not None]
-        if spent:
+        if spent and variant.is_apart:
+            self.saved.free(variant.reads)
+        elif spent:
             self.saved.spend(spent)
             unpacked.clear()
         del cotangents[:], present
@@ -249,7 +256,12 @@ class Call:
         for layout, ref in zip(self.wiring.nodes, self.nodes):
             if (node := ref()) is not None:
                 edge_of.update(zip(layout.inputs, node.next_functions))
-        return tuple([i for i in reached if i in edge_of and torch_hooks.will_run(edge_of[i][0])])
+        asked = set(map(id, torch_hooks.requested_inputs() or ()))  # about these, the engine is slow to answer
+
+        def is_wanted(node: Any) -> bool:
+            return id(getattr(node, "variable", None)) in asked or torch_hooks.will_run(node)
+
+        return tuple([i for i in reached if i in edge_of and is_wanted(edge_of[i][0])])
 
     def _history(self, key: int, unpacked: dict[int, dict[int, torch.Tensor]]) -> torch.Tensor:
         """A tensor that has the history of an input or a result, and maybe not its value."""

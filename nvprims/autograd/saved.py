@@ -25,18 +25,14 @@ class Keeping(NamedTuple):
     uses: list[frozenset[int]]  # it is needed until, of each of these sets of results, one has gone backward
 
 
-class Outdated(RuntimeError):
-    """A saved tensor has been freed or overwritten."""
-
-
 FREED: Any = object()
 
 
 class Saved:
-    __slots__ = ("_keeping", "_tensors", "_versions", "_unpack", "_spent")
+    __slots__ = ("_keeping", "_tensors", "_versions", "_unpack", "_spent", "_is_whole")
 
     def __init__(self, keeping: Keeping, everything: list[Any]) -> None:
-        self._keeping, self._spent = keeping, 0
+        self._keeping, self._spent, self._is_whole = keeping, 0, True
         self._tensors = tensors = [everything[i] for i in keeping.positions]
         for k in keeping.aliased:
             tensors[k] = tensors[k].detach()
@@ -55,17 +51,17 @@ class Saved:
         return self._tensors[k] is FREED
 
     def check(self, wanted: Sequence[int]) -> None:
-        if not self._spent and (not self._versions or self._versions == self._versions_now()):
+        if self._is_whole and (not self._versions or self._versions == self._versions_now()):
             return
         tensors, versions = self._tensors, dict(zip(self._keeping.versioned, self._versions))
-        if self._spent and any(tensors[k] is FREED for k in wanted):
-            raise Outdated(
+        if any(tensors[k] is FREED for k in wanted):
+            raise RuntimeError(
                 "Trying to backward through the graph a second time: what a compiled function saved was freed by "
                 "the first backward. Specify retain_graph=True there."
             )
         for k in wanted:
             if k in versions and torch_hooks.version_of(tensors[k]) != versions[k]:
-                raise Outdated(
+                raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
                     f"a compiled function saved a {tensors[k].dtype} tensor of shape {list(tensors[k].shape)} at "
                     f"version {versions[k]}, and it is at version {torch_hooks.version_of(tensors[k])}"
@@ -83,11 +79,16 @@ class Saved:
                 unpacked[k] = _as_packed(self._unpack(packed), spec, bool(misalignment))
         return [unpacked[k] for k in wanted]
 
+    def free(self, places: Sequence[int]) -> None:
+        self._is_whole = False
+        for k in places:
+            self._tensors[k] = FREED
+
     def spend(self, results: int) -> None:
         """These results have gone backward, and the graph is not retained."""
         if self._spent | results == self._spent:
             return
-        self._spent |= results
+        self._spent, self._is_whole = self._spent | results, False
         if results == -1:
             self._tensors = [FREED] * len(self._tensors)
             return

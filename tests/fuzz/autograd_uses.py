@@ -7,13 +7,13 @@ For a long run: `python -m tests.fuzz.autograd_uses FIRST_SEED COUNT [EXECUTOR]`
 import random
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-import nvprims
+from tests.nvprims.ways import Way
 
 
 class Cube(torch.autograd.Function):
@@ -61,6 +61,9 @@ FORMULAS = [
     "{a}.max(1, keepdim=True).values * {b}", "{a}.std(0) + {b}", "{a}[[2, 0, 0, 1]]", "{a}.detach() * {b}",
     "{a}.round() + {b}", "torch.cat({a}.chunk(2)[::-1])", "torch.where({a} > 0, {b}, 0.5)", "Cube.apply({a}, 0.25)",
     "Pair.apply({a})[0]", "overwritten({a}, {b})", "without_grad({a}) * {b}",
+    "{a}.logsumexp(0) - {b}", "{a}.norm(dim=1) * {b}", "{a}.sort(1).values", "{a}.sign() * {b}",
+    "F.cross_entropy({a}, {b}.detach().round().argmax(1), reduction='none') + {b}",
+    "{a}.index_add(0, torch.arange(4, device={a}.device) // 2, {b})",
     "checkpoint(lambda u, v: (u * v).sin(), {a}, {b}, use_reentrant=False)",
 ]  # fmt: skip
 PAIRS = ["Pair.apply({a})", "torch.stack([{a}, {b}]).sin().unbind()"]
@@ -68,7 +71,7 @@ PAIRS = ["Pair.apply({a})", "torch.stack([{a}, {b}]).sin().unbind()"]
 
 @dataclass
 class Program:
-    source: str
+    source: str = field(repr=False)
     inputs: list[str]  # "leaf", "computed" or "constant"
     watched: list[tuple[str, str, int]]  # (how, "result" or "input", which)
     passes: list[dict]
@@ -165,8 +168,8 @@ def _compare(got, expected, is_exact):
         torch.testing.assert_close(got, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
 
-def check(program, way, device, executor):
-    """The compiled function's report. Passes that eager refuses are left out."""
+def check(program, way, device):
+    """Passes that eager refuses are left out."""
     scope = dict(NAMES)
     exec(program.source, scope)
     expected = []
@@ -176,38 +179,41 @@ def check(program, way, device, executor):
     except RuntimeError as failure:
         if "a second time" not in str(failure):
             raise
-    if way == "jit":
-        fast = nvprims.jit(scope["f"], executor=executor)
-    else:
-        torch.compiler.reset()
-        fast = torch.compile(scope["f"], backend="nvprims", options={"executor": executor})
-    with nvprims.record() as report:
-        got = list(observe(program, fast, device, len(expected) - 1))
+    with way.block():
+        got = list(observe(program, way.wrap(scope["f"]), device, len(expected) - 1))
     _compare(got[0], expected[0], True)
     for number, (ours, theirs) in enumerate(zip(got[1:], expected[1:], strict=True)):
         is_exact = all(each["order"] == 1 for each in program.passes[: number + 1])
         if not is_exact:
             ours, theirs = ((*seen[:2], [_significant(calls) for calls in seen[2]]) for seen in (ours, theirs))
         _compare(ours, theirs, is_exact)
-    return report
 
 
 def _significant(calls):
     return [gradient for gradient in calls if gradient is not None and gradient.abs().max() > 1e-9]
 
 
+def check_seed(seed, device, executor):
+    """Returns the way in that it took. Dynamo keeps no second derivative of a custom Function."""
+    program = random_program(random.Random(seed))
+    name = {0: "jit" if ".apply" in program.source else "backend", 5: "mode"}.get(seed % 10, "jit")
+    way = Way(name, executor, **({"dynamic": True} if seed % 10 == 7 else {}))
+    try:
+        check(program, way, device)
+    except Exception as failure:
+        raise AssertionError(f"seed {seed}, {name}: {program}\n{program.source}") from failure
+    return way
+
+
 def main(first, count, executor="aten"):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     failures = unfused = 0
     for seed in range(int(first), int(first) + int(count)):
-        program = random_program(random.Random(seed))
-        way = "backend" if seed % 10 == 0 and ".apply" not in program.source else "jit"
         try:
-            unfused += any(not fallback.library for fallback in check(program, way, device, executor).fallbacks)
-        except Exception:
+            unfused += bool(check_seed(seed, device, executor).unfused)
+        except AssertionError:
             failures += 1
-            print(f"seed {seed}, {way}: {program.inputs} {program.watched} {program.passes}\n{program.source}")
-            print(traceback.format_exc(limit=-3)[-900:], flush=True)
+            print(traceback.format_exc(limit=-3), flush=True)
     print(f"autograd uses: {int(count) - failures} passed ({unfused} with a fallback), {failures} failed")
     return failures
 

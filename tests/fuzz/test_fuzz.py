@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz import python_state
+from tests.fuzz import autograd_uses, python_state
 from tests.fuzz.check import FORCINGS, check, check_seed
 from tests.fuzz.programs import Program, random_program
 
@@ -34,3 +34,10 @@ def test_the_fields_of_one_accumulator_stay_in_one_kernel(device, executor):
 
 def test_random_python_state_is_followed():
     assert sum(python_state.check(seed, "emulator") > 0 for seed in range(12)) > 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_uses_of_autograd_agree_with_eager(seed, device, executor):
+    with_kernels = seed < 4
+    way = autograd_uses.check_seed(seed, device, executor if with_kernels else "aten")
+    assert way.kernels or not with_kernels

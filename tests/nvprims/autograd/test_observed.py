@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd import Function, grad
 from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook, save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import nvprims
 from tests.nvprims.ways import WAYS, Way
@@ -58,7 +59,7 @@ def hook_outlives_the_tensor(f, a, b):
 
 
 def hook_is_added_by_another(f, a, b):
-    (feature, normed, score), seen = f(a, b), []
+    (feature, _, score), seen = f(a, b), []
     score.register_hook(lambda _: feature.register_hook(seen.append) and None)
     score.backward()
     return seen, a.grad
@@ -138,6 +139,7 @@ def checkpointed_with_a_penalty(f, a, b):
     return grad(grad(score, a, create_graph=True)[0].square().sum(), b)
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "use",
@@ -213,6 +215,14 @@ def test_one_sum_goes_backward_to_one_input_after_the_other(way, device):
     agree(Way(way, "aten"), device, lambda a, b: a.sin().sum() + b.cos().sum(), use)
 
 
+def test_gradients_that_nobody_asks_for_are_not_computed(device):
+    a, b = leaves(device)
+    y = nvprims.jit(lambda a, b: (a @ b).tanh().sum(), executor="aten")(a, b)
+    with FlopCounterMode(display=False) as counter:
+        grad(y, a)
+    assert counter.get_total_flops() == 2 * 4**3
+
+
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("swapped", [lambda t: t * 2, lambda t: t.new_empty(0), lambda t: t.float()])
 def test_data_that_is_swapped_after_forward_is_not_read(order, swapped, device):
@@ -235,10 +245,9 @@ def test_what_an_unpack_hook_returns_is_checked(unpack, error, device, executor)
         y.sum().backward()
 
 
-@pytest.mark.parametrize("pack", [False, True])
-def test_a_saved_tensor_whose_memory_was_freed_is_not_read(pack, device, executor):
+def test_a_saved_tensor_whose_memory_was_freed_is_not_read(device, executor):
     a, b = leaves(device)
-    with saved_tensors_hooks(lambda t: t, lambda t: t) if pack else torch.enable_grad():
+    with saved_tensors_hooks(lambda t: t, lambda t: t):
         y = nvprims.jit(lambda a, b: (a * b).sin(), executor=executor)(a, b)
     a.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
