@@ -42,7 +42,8 @@ class FusedBatch:
     constants: list[torch.Tensor]  # made by refs, never the caller's
     blanks: list[Callable[[], torch.Tensor]]  # for each live result, makes a tensor that can be given its storage
     pinned: bool  # whether it holds only for these storage offsets and sizes
-    saved_bytes: int  # of memory traffic, against eager's
+    eager_bytes: int  # of memory traffic, had the calls run one by one
+    saved_bytes: int
 
     def run(self, batch: Batch) -> None:
         places = zip(self.blanks, batch.live.values())
@@ -89,9 +90,10 @@ def fuse(batch: Batch, options: Options) -> FusedBatch:
         graph = _trace(batch, tracer)
     misaligned = [i for i, tensor in enumerate(tracer.tensors) if address_of(tensor) % 16]
     program = compile_graph(graph, options, misaligned)
-    saved = sum(call.nbytes for call in batch.calls) - sum(kernel.bytes_moved for kernel in program.kernels)
+    eager = sum(call.nbytes for call in batch.calls)
+    saved = eager - sum(kernel.bytes_moved for kernel in program.kernels)
     blanks = [_blank(spec) for _, spec in batch.live.values()]
-    return FusedBatch(program, tracer.tensors[len(batch.inputs) :], blanks, tracer.pinned, saved)
+    return FusedBatch(program, tracer.tensors[len(batch.inputs) :], blanks, tracer.pinned, eager, saved)
 
 
 def _trace(batch: Batch, tracer: _BatchTracer) -> Graph:

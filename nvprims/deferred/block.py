@@ -1,9 +1,11 @@
 """One run of a `with` statement: what it puts in place, and how it takes that away again."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from executors import events
 from executors.options import Options
 from executors.program import Fallback, Program
 from nvprims import torch_hooks
-from nvprims.deferred import modules
+from nvprims.deferred import callers, modules
 from nvprims.deferred.barriers import BARRIERS, Lifted
+from nvprims.deferred.handover import Declined, Handover
 from nvprims.deferred.interceptor import Interceptor, interceptors
 from nvprims.deferred.interrupts import postpone_interrupts, uninterrupted
 from nvprims.deferred.patches import Patches
@@ -44,7 +47,7 @@ class Block(events.Listener):
         self.interceptor = Interceptor(options, min_bytes, skips, payoff, lifted, partial(run_as_nvprims, skips))
         self.queue = self.interceptor.queue
         self._options, self._skips, self._payoff, self._log = options, skips, payoff, log
-        self._in_module = self._has_traced = False
+        self._in_call = self._has_traced = False
         self._undo = ExitStack()
 
     @uninterrupted
@@ -61,8 +64,8 @@ class Block(events.Listener):
             register.append(self)
             undo(register.remove, self)
         if self._compiles:
-            undo(_MODULE_CALLS.release, self)
-            _MODULE_CALLS.hold(self)
+            undo(_CALLS.release, self)
+            _CALLS.hold(self)
         if self._payoff is not None and self._payoff.rests():
             self.queue.closed = True
             events.fell_back(RESTING)
@@ -91,42 +94,58 @@ class Block(events.Listener):
                 pop_mode(None)
             BARRIERS.release(self.queue)
 
-    # Modules
+    # Handing calls to `jit`
 
-    def takes_modules(self) -> bool:
+    def hands_over(self) -> bool:
         """A checkpoint must save the same tensors when it is computed again, which may be outside any block."""
-        if self._in_module or not self._compiles or torch_hooks.dynamo_is_active() or torch_hooks.saving_is_hooked():
+        if self._in_call or not self._compiles or torch_hooks.dynamo_is_active() or torch_hooks.saving_is_hooked():
             return False
         return not torch_hooks.interception(own_modes=len(interceptors()))
 
-    def call(self, module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def call_module(
+        self, module: torch.nn.Module, args: tuple, kwargs: dict[str, Any], caller: FrameType | None
+    ) -> Any:
         if modules.is_compiled(module):
             return self._call_compiled(call_module, module, args, kwargs)
+        if caller and self._payoff and self._payoff.is_heavy(self.queue.round) and callers.adopt(caller.f_code):
+            _CALLS.apply()
         forward = modules.forward_of(module, self._options)
         if forward is None or not modules.works_on(self.interceptor.device_types, module, args, kwargs):
             return call_module(module, *args, **kwargs)
-        refusal, self._has_traced = forward.refusal, False
-        if not refusal:
-            try:
-                result = self._call_compiled(forward, module, args, kwargs)
-            except modules.Declined as declined:
-                refusal = str(declined)
-            else:
-                forward.review(self._has_traced)
-                return result
-        result = call_module(module, *args, **kwargs)  # a bad call raises here, and says nothing of the next
-        if refusal:
-            forward.refusal = refusal
-            events.fell_back(Fallback(f"the Python of {type(module).__name__}, whose calls are deferred", refusal))
+        result = self._try(forward, call_module, module, args, kwargs)
+        if forward.refusal:
+            name = type(module).__name__
+            events.fell_back(Fallback(f"the Python of {name}, whose calls are deferred", forward.refusal))
         return result
 
-    def _call_compiled(self, run: Callable[..., Any], module: torch.nn.Module, args: tuple, kwargs: dict) -> Any:
+    def call_function(self, caller: callers.Caller, args: tuple, kwargs: dict[str, Any]) -> Any:
+        handover = caller.handover(self._options)
+        return self._try(handover, handover.__wrapped__, caller.original(), args, kwargs)
+
+    def _try(self, handover: Handover, as_usual: Callable[..., Any], callee: Any, args: tuple, kwargs: dict) -> Any:
+        refusal, self._has_traced = "", False
+        if not handover.refusal:
+            try:
+                result = self._call_compiled(handover, callee, args, kwargs)
+            except Declined as declined:
+                refusal = str(declined)
+            else:
+                handover.review(self._has_traced)
+                return result
+        result = as_usual(callee, *args, **kwargs)  # a bad call raises here, and says nothing of the next
+        handover.refusal = handover.refusal or refusal
+        return result
+
+    def _call_compiled(self, run: Callable[..., Any], callee: Any, args: tuple, kwargs: dict) -> Any:
+        """Meanwhile torch and the user's functions are as they are outside the block."""
         try:
-            self._in_module = True
+            self._in_call = True
+            _CALLS.release(self)
             with Lifted(unpatched=True):
-                return run(module, *args, **kwargs)
+                return run(callee, *args, **kwargs)
         finally:
-            self._in_module = False
+            self._in_call = False
+            _CALLS.hold(self)
 
     # As a listener
 
@@ -153,16 +172,30 @@ def _resume(interceptor: Interceptor) -> None:
     interceptor.paused -= 1
 
 
+def _handing_block() -> Block | None:
+    blocks = _open.blocks
+    return blocks[-1] if blocks and blocks[-1].hands_over() else None
+
+
 @torch_hooks.skipped_by_dynamo
-def _call_in_block(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """What calling any module does, on any thread, while some block is open."""
-    if not is_dynamo_compiling() and _open.blocks and _open.blocks[-1].takes_modules():
-        return _open.blocks[-1].call(module, args, kwargs)
-    return call_module(module, *args, **kwargs)
+    if is_dynamo_compiling() or (block := _handing_block()) is None:
+        return call_module(module, *args, **kwargs)
+    return block.call_module(module, args, kwargs, sys._getframe(1).f_back)
 
 
-_MODULE_CALLS = Patches(lambda: [(*torch_hooks.MODULE_CALL, _instead_of)])
+@torch_hooks.skipped_by_dynamo
+def call_function(number: int, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for a function that has a trampoline."""
+    caller = callers.CALLERS[number]
+    if is_dynamo_compiling() or (block := _handing_block()) is None:
+        return caller.original()(*args, **kwargs)
+    return block.call_function(caller, args, kwargs)
 
 
 def _instead_of(original: None) -> Callable[..., Any]:
-    return _call_in_block
+    return _call_module
+
+
+_CALLS = Patches(lambda: [(*torch_hooks.MODULE_CALL, _instead_of), *callers.targets()])

@@ -17,7 +17,7 @@ from nvprims import torch_hooks as hooks
 from nvprims.capture.arguments import find_tensors, key_arguments
 from nvprims.deferred.calls import Call, probe
 from nvprims.deferred.operators import OPERATORS, Operator, Role, describe_operator
-from nvprims.deferred.payoff import LONGEST_ROUND, RESTING, Payoff
+from nvprims.deferred.payoff import LONGEST_ROUND, RESTING, Payoff, Round
 from nvprims.deferred.queue import Queue
 from nvprims.primtorch.skipping import Skips
 from refs.core.dispatch import Dispatcher, by_ref
@@ -54,7 +54,6 @@ class Interceptor(Dispatcher):
         self.skips = skips if skips.names else None
         self.device_types = _DEVICE_TYPES[options.executor]
         self.eager_random = not options.strict and (options.numerics == "eager" or min_bytes > 0)
-        self.calls = 0  # in this round
         self.resting = False  # whether calls pass straight through, as deferring them has not paid
         self.paused = 0  # by inner modes
 
@@ -70,7 +69,7 @@ class Interceptor(Dispatcher):
                 return self._run_higher_order(op, args, kwargs or {})
             operator = describe_operator(op)
         observed = hooks.count_modes()
-        self.calls += not observed
+        self.queue.round.calls += not observed
         if operator.role is _METADATA and not (observed or types or kwargs):
             return operator.run(*args)
         kwargs = kwargs or {}
@@ -86,7 +85,7 @@ class Interceptor(Dispatcher):
             return NotImplemented  # a tensor subclass goes first; its inner calls come back here
         if operator.role is _METADATA:
             return operator.run(*args, **kwargs)
-        if self.calls >= LONGEST_ROUND:
+        if self.queue.round.calls >= LONGEST_ROUND:
             self.end_round()
         if self.paused or self.resting or self.queue.closed:
             honour_lazy_bits()
@@ -107,11 +106,12 @@ class Interceptor(Dispatcher):
                     events.fell_back(RESTING)
                     self.resting = payoff.rests()
                 else:
-                    self.resting = not payoff.pays(self.calls, queue.compiles, queue.saved_bytes)
-            self.calls = queue.compiles = queue.saved_bytes = 0
+                    self.resting = not payoff.pays(queue.round)
+            queue.round = Round()
 
     def call(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operator = OPERATORS[id(op)]
+        self.queue.round.computing_calls += 1
         return by_ref(
             op,
             lambda function: self._queue_or_run(operator, function, args, kwargs),

@@ -44,7 +44,7 @@ class TorchRefsNvfuserMode:
     ) -> None:
         # A checkpoint may be computed again outside the block, where eager draws the masks.
         self._options = replace(parse_options(executor, strict, numerics, cuda_graphs=cuda_graphs), eager_masks=True)
-        self._judges = min_bytes is None and self._options.executor == "nvprims" and not self._options.strict
+        self._judges = min_bytes is None and not self._options.strict
         min_bytes = MIN_BYTES if min_bytes is None else min_bytes
         if isinstance(min_bytes, bool) or not isinstance(min_bytes, (int, float)) or not min_bytes >= 0:
             raise ValueError(f"min_bytes must be a number of at least 0, not {min_bytes!r}")

@@ -15,45 +15,17 @@ from torch import nn
 from executors.cache import BoundedCache
 from executors.options import Options
 from nvprims import torch_hooks
-from nvprims.function.jitted import Jitted
+from nvprims.deferred.handover import Handover
 from nvprims.function.module import JittedModule
 
-MOST_TRACING_CALLS = 12  # of a module that keeps changing, before it is cheaper to defer its operations
-CALLS_PER_TRACE = 256  # that earn a module one more of those
+PATIENCE = 12  # calls that trace, of a module that keeps changing, before it is cheaper to defer its operations
+
+_BY_KIND = BoundedCache(128)
+_BY_MODULE: dict[int, tuple[weakref.ref, dict[Options, Handover]]] = {}  # by id, as a module may define equality
 
 
-class Declined(Exception):
-    """`jit` would run the whole call eagerly. Nothing of it has run."""
-
-
-class Forward(Jitted):
-    """The `forward` of all modules that are alike. Once it has a `refusal`, their calls are handed over no more."""
-
-    def __init__(self, function: types.FunctionType, options: Options) -> None:
-        super().__init__(function, options)
-        self.refusal = ""
-        self._allowance: float = MOST_TRACING_CALLS
-
-    def review(self, traced: bool) -> None:
-        """After a call that has returned."""
-        self._allowance = min(MOST_TRACING_CALLS, self._allowance + (-1 if traced else 1 / CALLS_PER_TRACE))
-        if self._allowance <= 0:
-            self.refusal = "it had to be traced again and again"
-
-    def _run_eagerly(self, reason: str, args: Any, kwargs: Any, warns: bool) -> Any:
-        raise Declined(reason if warns else "")  # without a reason, the next call may fare better
-
-    def _note_eager(self, reason: str, warns: bool) -> None:
-        self.refusal = reason
-        super()._note_eager(reason, warns=False)
-
-
-_BY_KIND = BoundedCache(1024)
-_BY_MODULE: dict[int, tuple[weakref.ref, dict[Options, Forward]]] = {}  # by id, as a module may define equality
-
-
-def forward_of(module: nn.Module, options: Options) -> Forward | None:
-    """None for a module that is better left in the block."""
+def forward_of(module: nn.Module, options: Options) -> Handover | None:
+    """The `forward` of all modules like this one, or None for a module that is better left in the block."""
     function: Any = type(module).forward
     if type(function) is not types.FunctionType or "forward" in vars(module) or torch_hooks.has_hooks(module):
         return None
@@ -66,7 +38,8 @@ def forward_of(module: nn.Module, options: Options) -> Forward | None:
     forward = known.get(options)
     if forward is None or forward.__wrapped__ is not function:
         kind = function, options, _kind(module)
-        forward = known[options] = _BY_KIND.get(kind) or _BY_KIND.store(kind, Forward(function, options))
+        forward = _BY_KIND.get(kind) or _BY_KIND.store(kind, Handover(function, options, PATIENCE, uses_dynamo=True))
+        known[options] = forward
     return forward
 
 
@@ -84,7 +57,7 @@ def _kind(model: nn.Module) -> Hashable:
 
     It decides nothing: `jit` guards all that a trace has assumed.
     """
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for name, module in model.named_modules():
         parts += [name, type(module), *(value for value in vars(module).values() if type(value) in (int, str))]
     tensors = chain(model.parameters(), model.buffers())

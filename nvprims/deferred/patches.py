@@ -1,14 +1,19 @@
-"""Replaces attributes of torch and of the standard library, for the whole process, while some block needs that."""
+"""Replaces attributes of modules, classes and functions, for the whole process, while some block needs that."""
 
 import os
 import threading
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 from executors.cache import BoundedCache
 
 Target = tuple[Any, str, Callable[[Any], Any]]  # an owner, its attribute, and what makes the replacement from that
 _INHERITED = object()
+
+
+def _own(owner: Any, name: str) -> Any:
+    return getattr(owner, name) if isinstance(owner, FunctionType) else vars(owner).get(name, _INHERITED)
 
 
 class Patches:
@@ -39,7 +44,7 @@ class Patches:
                     original = getattr(owner, name)
                     key = (wrap, id(original))
                     _, replacement = self._made.get(key) or self._made.store(key, (original, wrap(original)))
-                    self._applied[owner, name] = vars(owner).get(name, _INHERITED), replacement
+                    self._applied[owner, name] = _own(owner, name), replacement
                     setattr(owner, name, replacement)
 
     def release(self, holder: Any) -> None:
@@ -48,7 +53,7 @@ class Patches:
             if self.holders:
                 return
             for (owner, name), (original, replacement) in self._applied.items():
-                if vars(owner).get(name) is not replacement:  # someone else has replaced it since
+                if _own(owner, name) is not replacement:  # someone else has replaced it since
                     continue
                 if original is _INHERITED:
                     delattr(owner, name)

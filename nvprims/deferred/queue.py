@@ -21,6 +21,7 @@ from nvprims import torch_hooks as hooks
 from nvprims.deferred.batch import Batch, FusedBatch, fuse, run_unfused, salvage
 from nvprims.deferred.calls import Call, host_scalar
 from nvprims.deferred.interrupts import uninterrupted
+from nvprims.deferred.payoff import Round
 from nvprims.torch_hooks import address_of, alias_of, current_stream, storage_of, unobserved
 from prims.prim import Spec
 from refs.tracing.recorder import user_line
@@ -54,8 +55,7 @@ class Queue:
         self.thread = threading.get_ident()  # that opened it
         self.flusher: int | None = None  # the thread that is running its calls now
         self.closed = False  # whether calls should run at once from now on
-        self.saved_bytes = 0  # of memory traffic, against eager's
-        self.compiles = 0
+        self.round = Round()
         self.device: Any = None
         self.stream: Any = None
         self.task = -1  # the backward pass that made the last call, if any
@@ -207,7 +207,8 @@ class Queue:
             for call in batch.calls:
                 events.fell_back(call.operator.because(fused))
             return
-        self.saved_bytes += fused.saved_bytes
+        self.round.eager_bytes += fused.eager_bytes
+        self.round.saved_bytes += fused.saved_bytes
         try:
             fused.run(batch)
         except (KeyboardInterrupt, SystemExit):
@@ -226,7 +227,7 @@ class Queue:
         return fused
 
     def _compile(self, batch: Batch) -> FusedBatch | str:
-        self.compiles += 1
+        self.round.compiles += 1
         try:
             fused = fuse(batch, self.options)
         except Exception as failure:

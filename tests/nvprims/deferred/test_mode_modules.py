@@ -156,7 +156,7 @@ def test_a_module_that_keeps_changing_is_deferred_instead(x, fusing, monkeypatch
         def forward(self, x):
             return super().forward(x) * self.scale
 
-    monkeypatch.setattr(modules, "MOST_TRACING_CALLS", 2)
+    monkeypatch.setattr(modules, "PATIENCE", 2)
     model = Annealed().to(x.device)
     for number in range(5):
         model.scale = number + 0.5

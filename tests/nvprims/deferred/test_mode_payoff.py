@@ -52,9 +52,7 @@ def test_a_long_block_rests_and_tries_again_without_ending(monkeypatch, device):
 def test_modules_are_compiled_while_the_block_rests(device, executor, monkeypatch):
     monkeypatch.setattr(payoff.Payoff, "rests", lambda self: True)
     model, x = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Tanh()), torch.randn(8, device=device, requires_grad=True)
-    mode = nvprims.TorchRefsNvfuserMode(executor=executor)
-    mode._judges = True  # as it does on a GPU
-    with mode:
+    with nvprims.TorchRefsNvfuserMode(executor=executor) as mode:
         assert not torch._C._len_torch_dispatch_stack()
         gradient = torch.autograd.grad(model(x).sum(), x)
     torch.testing.assert_close(gradient, torch.autograd.grad(model(x).sum(), x))
@@ -62,9 +60,14 @@ def test_modules_are_compiled_while_the_block_rests(device, executor, monkeypatc
 
 
 def test_compiling_in_every_round_does_not_pay():
-    steady, changing, saved = payoff.Payoff(), payoff.Payoff(), 10 * payoff.BYTES_PER_CALL
-    assert all(steady.pays(5, compiles, saved) for compiles in (1, 1, 0, 1, 0))
-    assert [changing.pays(5, 1, saved) for _ in range(3)] == [True, True, False]
+    steady, changing = payoff.Payoff(), payoff.Payoff()
+    rounds = [payoff.Round(5, 5, compiles, 2**30, 2**29) for compiles in (0, 1)]
+    assert all(steady.pays(rounds[compiles]) for compiles in (1, 1, 0, 1, 0))
+    assert [changing.pays(rounds[1]) for _ in range(3)] == [True, True, False]
+
+
+def test_saving_does_not_pay_while_the_gpu_waits_for_the_host():
+    assert [payoff.Round(100, calls, 0, 2**32, 2**32).is_poor() for calls in (10, 100)] == [False, True]
 
 
 @pytest.mark.gpu
