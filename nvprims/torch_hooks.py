@@ -264,6 +264,11 @@ def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
+def attention_settings() -> tuple:
+    """Which kernels `scaled_dot_product_attention` may choose from, and in what order."""
+    return attention_kernels(), torch._C._get_sdp_priority_order()
+
+
 def attention_kernels() -> list[Any]:
     """Those that `scaled_dot_product_attention` may choose from now."""
     return torch.nn.attention._cur_sdpa_kernel_backends()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from prims.sizes.symint import to_torch
 
@@ -16,6 +16,7 @@ __all__ = [
     "TorchDispatchMode",
     "decompose",
     "is_composite",
+    "tree_flatten",
     "tree_leaves",
     "tree_map",
 ]

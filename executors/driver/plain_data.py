@@ -7,6 +7,7 @@ import dataclasses
 import json
 import sys
 import zlib
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -16,8 +17,12 @@ _OURS = ("prims.", "refs.", "executors.", "nvprims.")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
-def dumps(record: Any) -> bytes:
-    """Raises `TypeError` for what is not plain data."""
+def _same(value: Any) -> Any:
+    return value
+
+
+def dumps(record: Any, convert: Callable[[Any], Any] = _same) -> bytes:
+    """Raises `TypeError` for what is not plain data, unless `convert` makes a record of it."""
     texts: dict[str, int] = {}  # each is stored once, as many launches share a source
 
     def encode(value: Any) -> Any:
@@ -26,7 +31,7 @@ def dumps(record: Any) -> bytes:
             return value
         if kind is str:
             return str(texts.setdefault(value, len(texts)))
-        if kind is tuple:
+        if kind is tuple or type(value := convert(value)) is tuple:
             return [encode(item) for item in value]
         name, parts = _parts(value)
         return {name: [encode(part) for part in parts]}
@@ -35,7 +40,8 @@ def dumps(record: Any) -> bytes:
     return zlib.compress(json.dumps([list(texts), encoded]).encode(), 1)
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes, restore: Callable[[Any], Any] = _same) -> Any:
+    """`restore` undoes what `convert` did."""
     texts, encoded = json.loads(zlib.decompress(data))
 
     def decode(value: Any) -> Any:
@@ -45,7 +51,7 @@ def loads(data: bytes) -> Any:
             return tuple([decode(item) for item in value])
         if type(value) is dict:
             ((name, parts),) = value.items()
-            return _whole(name, decode(parts))
+            return restore(_whole(name, decode(parts)))
         return value
 
     return decode(encoded)

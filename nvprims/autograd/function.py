@@ -42,7 +42,7 @@ class AutogradFunction:
 
         A `report` is that of the function whose backward this is.
         """
-        halves, draws = _partition(joint, options)
+        halves, draws = joint.partitioned = joint.partitioned or _partition(joint, options)
         needs = needs_of(joint, _saved_outputs(joint, halves))
         forward, kept, available = _with_needs(joint, halves, needs, draws)
         self._outputs, self._bumped = joint.outputs, joint.bumped

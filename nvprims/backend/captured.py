@@ -1,5 +1,6 @@
 """Makes a function out of some consecutive nodes of a graph that Dynamo captured, to be traced or run as it is."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from nvprims import torch_hooks
 from nvprims.backend import floats, nodes
 from nvprims.backend.control_flow import associative_scan
+from nvprims.backend.fingerprint import fingerprint
 from nvprims.capture.trace import current_recorder
 from refs.core.value import Untraceable
 from refs.tracing.recorder import Recorder
@@ -80,6 +82,10 @@ class Captured:
             return self._run(interpreter)
         with _contexts_closed(interpreter):
             return floats.read(self._run(interpreter), interpreter.recorder)
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        return fingerprint(self.graph, self.body, self.inputs, self.outputs)
 
     def first_user(self, node: Node) -> Node | None:
         return next((each for each in self.body if each in node.users), None)

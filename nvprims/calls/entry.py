@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from executors import events
 from executors.options import Options
+from nvprims.calls import stored
 from nvprims.calls.body import write_body
 from nvprims.calls.on_host import entry_on_host, is_on_host
 from nvprims.capture import guards
@@ -49,10 +50,14 @@ def compile_call(
     options, history = options.with_torch_settings(), history or History()
     state = State(fn, args, kwargs, follow_function=not from_dynamo)
 
-    def attempt(sizes: SymbolicSizes) -> tuple[Trace, Source, SymbolicSizes]:
-        source = Source()
+    def attempt(sizes: SymbolicSizes) -> tuple[Trace, Source, SymbolicSizes, str | None]:
+        """The last is the key under which to store the trace, if it is new and can be stored."""
+        source, key = Source(), stored.key_of(fn, args, options, sizes)
+        if key and (traced := stored.load(key, args, sizes)):
+            return traced, source, sizes, None
         try:
-            return trace(fn, args, kwargs, state, source, options, sizes, from_dynamo), source, sizes
+            traced = trace(fn, args, kwargs, state, source, options, sizes, from_dynamo)
+            return traced, source, sizes, key if stored.can_store(source) else None
         except (Unproven, Untraceable):
             raise
         except Exception as error:
@@ -60,16 +65,18 @@ def compile_call(
 
     sizes = SymbolicSizes.choose(state, history, options.dynamic, fn.examples if from_dynamo else ())
     try:
-        traced, source, sizes = attempt(sizes)
+        traced, source, sizes, key = attempt(sizes)
     except (Untraceable, TraceFailed) as failure:
         if not sizes:
             raise
-        traced, source, sizes = attempt(SymbolicSizes())
+        traced, source, sizes, key = attempt(SymbolicSizes())
         history.failure = str(failure).partition("\n")[0]
         events.log.info("sizes cannot be symbolic in %s: %s", fn, history.failure)
     if not show and is_on_host(traced, options):
         return Compiled(*entry_on_host(fn, traced, state), is_general=True)
     compiled = _compile(traced, state, source, options, sizes, from_dynamo)
+    if key:
+        stored.store(key, traced, args, sizes)
     if show:
         show(traced)
     return compiled

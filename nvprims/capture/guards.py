@@ -44,6 +44,10 @@ class Source:
         self._namespace[name] = value
         return name
 
+    @property
+    def has_constants(self) -> bool:
+        return bool(self._names)
+
     def require(self, test: str, subject: str = "") -> None:
         if subject:
             self._subjects[len(self.checks)] = subject

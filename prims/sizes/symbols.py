@@ -43,6 +43,17 @@ class Symbols:
         if condition not in self.guards:
             self.guards[condition] = self.place()
 
+    def knowledge(self) -> tuple[dict[str, str], list[Atom], dict[Atom, Any]]:
+        """The guards, and what has been learnt from them: the bounds of atoms, and the symbols that are eliminated."""
+        return self.guards, list(self._atoms.values()), self._solved
+
+    def assume(self, guards: dict[str, str], atoms: list[Atom], solved: dict[Atom, Any]) -> None:
+        """Takes on the `knowledge` of like symbols. Its atoms must be interned here, with their bounds."""
+        self.guards |= guards
+        self._solved |= solved
+        self.bounds.clear()
+        self.results.clear()
+
     def fix(self, n: Symbolic) -> None:
         """Guards on the present value of each symbol in `n`."""
         substituted(n, lambda atom: atom.value if self.is_zero(self.intern(atom) - atom.value) else None)

@@ -44,6 +44,12 @@ def implements(*operators: str | OpOverload) -> Callable[[Ref], Ref]:
     return register
 
 
+def has_foreign_aten_refs() -> bool:
+    """Whether someone else's code stands for one of torch's own operators."""
+    functions = (getattr(ref, "func", ref) for name, ref in _BY_OPERATOR.items() if name.startswith("aten."))
+    return not all(str(getattr(function, "__module__", "")).startswith("refs.") for function in functions)
+
+
 def public(function: Ref, out: bool = False) -> Ref:
     """Makes a function of `Value`s callable on tensors too, and gives it `out=` on request."""
 
