@@ -45,7 +45,7 @@ def test_a_build_in_progress_is_shared():
 
 
 def test_listeners_hear_of_a_compile_and_not_of_a_hit(monkeypatch):
-    monkeypatch.setattr(events, "listeners", [listener := mock.Mock()])
+    monkeypatch.setattr(events.listening, "listeners", [listener := mock.Mock()])
     assert [compiles(), compiles(), listener.built.call_count] == [1, 0, 1]
 
 
