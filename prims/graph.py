@@ -18,7 +18,7 @@ import torch
 from prims.layout import span
 from prims.prim import Kind, Prim, Spec, substitute
 from prims.printing import describe
-from prims.sizes import Symbolic, Symbols
+from prims.sizes import Real, Size, Symbolic, Symbols
 
 
 def _given(*args: Any) -> Any:
@@ -109,14 +109,14 @@ class Update(NamedTuple):
 
 def walk_back(ends: Iterable[Any], stop: Callable[[Any], bool], sources: Callable[[Any], Iterable[Any]]) -> list[Any]:
     """`ends` and all behind them, in the order of their `number`. The search does not go beyond a `stop` item."""
-    seen: set[Any] = set()
-    stack = list(ends)
-    while stack:
-        item = stack.pop()
-        if item not in seen:
-            seen.add(item)
-            if not stop(item):
-                stack.extend(sources(item))
+    seen = set(ends)
+    stack = list(seen)
+    for item in stack:
+        if not stop(item):
+            for source in sources(item):
+                if source not in seen:
+                    seen.add(source)
+                    stack.append(source)
     return sorted(seen, key=attrgetter("number"))
 
 
@@ -147,11 +147,12 @@ def interpret(
 
 
 def _symbols_in(items: Iterable[Any]) -> Symbols | None:
-    for item in items:
-        if isinstance(item, Symbolic):
+    pending = list(items)
+    for item in pending:
+        if type(item) is Size or type(item) is Real:
             return item.symbols
-        if isinstance(item, tuple) and (found := _symbols_in(item)):
-            return found
+        if type(item) is tuple or type(item) is Spec:
+            pending += item
     return None
 
 

@@ -22,6 +22,16 @@ def _lies_between(start: int, cut: int, end: int) -> bool:
     return 0 < hint(start) < hint(cut) < hint(end) and divides(start, cut) and divides(cut, end)
 
 
+def _split_to_fit(index: Index, other: Index) -> tuple[Axis, int] | None:
+    """An axis of `index` inside which one of `other` begins or ends, and the extent of its part below that."""
+    cuts = _cuts(other) - _cuts(index)
+    for axis, factor in index.terms.items() if cuts else ():
+        for cut in sorted(cuts, key=lambda cut: (hint(cut), repr(cut))):
+            if _lies_between(factor, cut, factor * axis.extent):
+                return axis, cut // factor
+    return None
+
+
 class _Alignment:
     """Renames the axes of two groups until both have the same ones."""
 
@@ -30,15 +40,16 @@ class _Alignment:
         self.fresh = axes
         self.sides = [frozenset().union(*(stage.axes for stage in stages)) for stages in (first, second)]
 
-    def own(self, side: int) -> set[Axis]:
+    def own(self, side: int) -> frozenset[Axis]:
         """The axes that only this side has, by now."""
-        mine, theirs = (
-            {a for axis in self.sides[s] for a in self.values.get(axis, axis.index).axes} for s in (side, 1 - side)
-        )
-        return mine - theirs
+        return self.sides[side] - self.sides[1 - side]
 
     def rename(self, values: dict[Axis, Index]) -> None:
         self.values = {axis: index.replace(values) for axis, index in self.values.items()} | values
+        self.sides = [
+            side.difference(values).union(*[index.axes for axis, index in values.items() if axis in side])
+            for side in self.sides
+        ]
 
     def match(self, first: Index, second: Index) -> None:
         """Pairs the axes that step through one buffer alike, splitting them where the two group it differently."""
@@ -46,21 +57,17 @@ class _Alignment:
             a, b = first.replace(self.values), second.replace(self.values)
             if not (a.is_affine and b.is_affine) or a == b or not identical(a.constant, b.constant):
                 return
-            splits = [
-                (axis, cut // factor)
-                for index, other in ((a, b), (b, a))
-                for axis, factor in index.terms.items()
-                for cut in sorted(_cuts(other), key=lambda cut: (hint(cut), repr(cut)))
-                if _lies_between(factor, cut, factor * axis.extent)
-            ]
-            if not splits:
+            if not (split := _split_to_fit(a, b) or _split_to_fit(b, a)):
                 break
-            self.rename(self.fresh.split(*splits[0]))
+            self.rename(self.fresh.split(*split))
         mine, theirs = self.own(0), self.own(1)
         free = {(factor, axis.extent): axis for axis, factor in a.terms.items() if axis in mine}
+        pairs: dict[Axis, Index] = {}
         for axis, factor in b.terms.items():
             if axis in theirs and (twin := free.pop((factor, axis.extent), None)) is not None:
-                self.rename({twin: axis.index} if axis.unrolled else {axis: twin.index})
+                pairs |= {twin: axis.index} if axis.unrolled else {axis: twin.index}
+        if pairs:
+            self.rename(pairs)
 
     def match_rest(self) -> None:
         """Axes that no shared buffer relates can be paired in any way, if there are equally many points."""

@@ -71,7 +71,7 @@ def _trailing(axes: Sequence[Axis], among: frozenset[Axis]) -> tuple[Axis, ...]:
 
 
 def _rolled(axes: frozenset[Axis]) -> frozenset[Axis]:
-    return frozenset(axis for axis in axes if not axis.unrolled)
+    return frozenset([axis for axis in axes if not axis.unrolled])
 
 
 def unit_axis(access: Access) -> Axis | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import torch
 
@@ -26,10 +27,9 @@ _VECTOR = 8  # the most elements that a thread moves at once
 Values = Mapping[Axis, Index]
 
 
-@dataclass(frozen=True, slots=True)
-class Access:
+class Access(NamedTuple):
     buffer: Node
-    index: Index
+    index: Index  # type: ignore[assignment]
     elements: int  # how many it touches at the present sizes; 0 for a seed or a host scalar, which move no bytes
 
     @property
@@ -117,8 +117,9 @@ class Stage:
     def renamed(self, values: Values) -> "Stage":
         if self.axes.isdisjoint(values):
             return self
-        reads = tuple(Access(read.buffer, read.index.replace(values), read.elements) for read in self.reads)
-        return replace(self, point=tuple(index.replace(values) for index in self.point), reads=reads)
+        point = tuple([index.replace(values) for index in self.point])
+        reads = tuple([Access(read.buffer, read.index.replace(values), read.elements) for read in self.reads])
+        return Stage(self.role, self.node, self.target, point, reads, self.operations, self.checks)
 
     def terms(self, lowering: Lowering, values: Values) -> list[Term]:
         """What it stores or accumulates, with unrolled axes at these values."""

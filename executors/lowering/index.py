@@ -42,18 +42,29 @@ class Keyed:
         return self.key
 
 
-class Axis(Keyed):
-    """A variable that runs from 0 up to its extent. An `unrolled` one is written out, value by value."""
+class Axis(str):
+    """A variable that runs from 0 up to its extent. An `unrolled` one is written out, value by value.
 
-    __slots__ = ("extent", "unrolled")
+    It is its own name, since planning does little but look axes up, and a string hashes without a call.
+    """
 
-    def __init__(self, name: str, extent: int, unrolled: bool = False) -> None:
-        self.key, self.low, self.high, self.extent, self.unrolled = name, 0, extent - 1, extent, unrolled
-        self.axes = frozenset([self])
+    key: str
+    low = 0
+    high: int
+    extent: int
+    unrolled: bool
+    axes: frozenset["Axis"]
+    index: "Index"  # type: ignore[assignment]
 
-    @property
-    def index(self) -> "Index":
-        return Index({self: 1})
+    def __new__(cls, name: str, extent: int, unrolled: bool = False) -> "Axis":
+        axis = super().__new__(cls, name)
+        axis.key, axis.high, axis.extent, axis.unrolled = name, extent - 1, extent, unrolled
+        axis.axes = frozenset([axis])
+        axis.index = Index({axis: 1})
+        return axis
+
+    def __repr__(self) -> str:
+        return self.key
 
 
 class Quotient(Keyed):
@@ -86,13 +97,18 @@ class Loaded(Keyed):
         self.term, self.axes, self.key, self.low, self.high = term, term.axes, f"@{term.number}", 0, size - 1
 
 
+def _coarsest_first(term: tuple[Any, int]) -> tuple[int, str]:
+    atom, factor = term
+    return -abs(hint(factor)), atom.key
+
+
 class Index(Keyed):
     __slots__ = ("terms", "constant", "is_affine")
 
     def __init__(self, terms: Mapping[Any, int], constant: int = 0) -> None:
         kept = [pair for pair in terms.items() if type(pair[1]) is not int or pair[1]]
         if len(kept) > 1:
-            kept.sort(key=lambda pair: (-abs(hint(pair[1])), pair[0].key))
+            kept.sort(key=_coarsest_first)
         self.terms: dict[Any, int] = dict(kept)
         self.constant = constant
         axes, key, self.is_affine = NO_AXES, "", True
@@ -157,6 +173,8 @@ class Index(Keyed):
         """Substitutes axes and simplifies. Bounds that were only promised are dropped, unless kept."""
         if self.is_affine and self.axes.isdisjoint(values):
             return self
+        if self.is_affine:
+            return linear([values.get(axis, axis.index) for axis in self.terms], self.terms.values(), self.constant)
 
         def replaced(atom: Any) -> Index:
             if type(atom) is Quotient:
@@ -184,7 +202,7 @@ def _quotient(dividend: Index, divisor: int) -> Index:
     return Index({Quotient(dividend, divisor): 1})
 
 
-def linear(indices: Sequence[Index], factors: Sequence[int], constant: int = 0) -> Index:
+def linear(indices: Sequence[Index], factors: Iterable[int], constant: int = 0) -> Index:
     """The sum of products. With strides for factors, an address."""
     terms: dict[Any, int] = {}
     for index, factor in zip(indices, factors):

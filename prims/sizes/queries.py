@@ -11,7 +11,7 @@ from prims.sizes.size import Size, Symbolic, bounds, terms_of
 
 def hint(n: Any) -> Any:
     """The present value, for a choice that is right whatever the size is, and at worst slower."""
-    return n.value if isinstance(n, Symbolic) else n
+    return n if type(n) is int or not isinstance(n, Symbolic) else n.value
 
 
 def hints(sizes: Iterable[Any]) -> tuple:
