@@ -291,8 +291,8 @@ def tensor_checker(tensors: Sequence[torch.Tensor], any_layout: Collection[int] 
     too, so it fails under a dispatch mode, a `torch.func` transform or `torch.jit.trace`.
     Of the tensors whose ids are in `any_layout`, it leaves out sizes and strides.
     """
-    sizes = [[None] * t.ndim if id(t) in any_layout else list(t.shape) for t in tensors]
-    strides = [[None] * t.ndim if id(t) in any_layout else list(t.stride()) for t in tensors]
+    sizes: Any = [[None] * t.ndim if id(t) in any_layout else list(t.shape) for t in tensors]
+    strides: Any = [[None] * t.ndim if id(t) in any_layout else list(t.stride()) for t in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -7,7 +7,7 @@ described by its own `Spec` and the node whose storage it looks into.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from operator import attrgetter
@@ -167,11 +167,11 @@ class Graph:
     optimized: bool = False  # whether the passes for whole graphs have run on it
     donated: tuple[int, ...] = ()  # inputs that the user never sees, which a run may overwrite if it alone holds them
     fences: Sequence[Node] = ()  # calls that wait for all earlier nodes, so that those can free their memory first
-    nodes: list[Node] = field(init=False)
 
-    def __post_init__(self) -> None:
-        ends = [*self.outputs, *self.effects, *(node for update in self.updates for node in update)]
-        object.__setattr__(self, "nodes", ancestors(ends))
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """All that its results, updates and effects need, operands first."""
+        return ancestors([*self.outputs, *self.effects, *(node for update in self.updates for node in update)])
 
     @cached_property
     def symbols(self) -> Symbols | None:
@@ -208,15 +208,17 @@ class Graph:
         )
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> "Graph":
-        """Replaces each node by `rule(old, copy)`, where `copy` is `old` on the replaced operands.
+        """Replaces each node by `rule(old, copy)`, where `copy` is `old` on the replaced operands, or itself.
 
         The order of nodes is kept, as the order of random draws and other effects depends on it.
         """
         new: dict[Node, Node] = {node: node for node in self.inputs}
+        changed = False
         for node in self.nodes:
             if node not in new:
-                new[node] = rule(node, node.copied(new))
-        return self.of(new)
+                new[node] = rule(node, node.copied(new) if changed else node)
+                changed = changed or new[node] is not node
+        return self.of(new) if changed else self
 
     def __str__(self) -> str:
         return _as_python(self)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -62,7 +63,7 @@ def _in_symbols(graph: Graph, symbols: Symbols) -> Graph:
     """A dim such as `s0 // 2` that is now 0 or 1 becomes a constant, since planning gives such dims no axis."""
     graph = graph.with_sizes(symbols.sizes)
     shapes = (node.shape for node in graph.nodes if isinstance(node.spec, Spec))
-    tiny = [n for shape in shapes for n in shape if is_symbolic(n) and hint(n) < LEAST]
+    tiny: list[Any] = [n for shape in shapes for n in shape if is_symbolic(n) and hint(n) < LEAST]
     for n in tiny:
         guarded(n)
         if is_symbolic(symbols.simplified(n)):

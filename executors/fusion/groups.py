@@ -31,7 +31,7 @@ class Group:
     after: set["Group"] = field(default_factory=set)
     followers: list["Group"] = field(default_factory=list)  # those that have it in `after`
     bit: int = 0  # one for each group that was merged into it
-    ancestry: int = 0  # the bits of all that must run before it
+    ancestry: int = 0  # of each group that must run before it, at least one bit
     closed: bool = False  # whether it merges with no other
     merged_into: "Group | None" = None
     refusals: dict["Group", str] = field(default_factory=dict)
@@ -216,11 +216,11 @@ class Fuser:
 
 def _pass_on_ancestry(group: Group) -> None:
     """Tells all that follow a merged group. Behind one that already knows, all do."""
-    bits, stack = group.ancestry | group.bit, list(group.followers)
+    stack = list(group.followers)
     while stack:
         follower = stack.pop().current
-        if bits & ~follower.ancestry:
-            follower.ancestry |= bits
+        if group.ancestry & ~follower.ancestry or not group.bit & follower.ancestry:
+            follower.ancestry |= group.ancestry | group.bit
             stack += follower.followers
 
 

@@ -75,7 +75,7 @@ class SymbolicSizes:
         chosen = SymbolicSizes()
         if dynamic is False or history.failure:
             return chosen
-        positions = {("args", f"{{}}[{i}]"): i for i in range(len(examples))}
+        positions: dict[Path, int] = {("args", f"{{}}[{i}]"): i for i in range(len(examples))}
         for place in dict.fromkeys(state.places):
             value = place.value
             if type(value) is torch.Tensor and not place.twin:
