@@ -67,7 +67,7 @@ def _aligned(a: Value, labels: list[Label], order: list[Label]) -> Value:
     shape = []
     for label in order:
         dims = [dim for dim, own in enumerate(labels) if own == label]
-        if len({a.shape[dim] for dim in dims}) > 1:
+        if any(a.shape[dim] != a.shape[dims[0]] for dim in dims):
             raise RuntimeError(f"einsum(): subscript {label} is repeated over different sizes in shape {a.shape}")
         shape.append(a.shape[dims[0]] if dims else 1)
     while repeated := next((label for label in labels if labels.count(label) > 1), None):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import prims
+from prims.layout import any_negative
 from refs.core.registry import in_place, ref
 from refs.core.shapes import (
     canonical_dim,
@@ -93,7 +94,7 @@ def repeat(input: Value, *repeats: Any) -> Value:
     new = len(counts) - input.ndim
     if new < 0:
         raise RuntimeError("Number of dimensions of repeat dims can not be smaller than number of dimensions of tensor")
-    if min(counts, default=0) < 0:
+    if any_negative(counts):
         raise RuntimeError(f"Trying to create tensor with negative dimension: repeats {list(counts)}")
     pairs = list(zip(counts, (1,) * new + input.shape))
     interleaved = tuple([n for pair in pairs for n in pair])
@@ -104,8 +105,8 @@ def repeat(input: Value, *repeats: Any) -> Value:
 def _triangle(name: str, a: Value, diagonal: int) -> Value:
     if a.ndim < 2:
         raise RuntimeError(f"{name}: input tensor must have at least 2 dimensions")
-    rows, columns = a.shape[-2:]
-    edge = affine(coordinate(a.shape, a.ndim - 2, a.device), 1, min(max(diagonal, -rows), columns))
+    shift = min(max(diagonal, -(2**62)), 2**62)  # so that adding a position cannot overflow
+    edge = affine(coordinate(a.shape, a.ndim - 2, a.device), 1, shift)
     column = coordinate(a.shape, a.ndim - 1, a.device)
     return with_format(prims.where(prims.le(column, edge) if name == "tril" else prims.le(edge, column), a, 0))
 

@@ -1,10 +1,11 @@
-"""Tells from the prims that make an attention mask what it hides, for all values of its symbolic sizes.
+"""Tells from the prims that make an attention mask what it hides, without fixing its symbolic sizes.
 
 Each node is followed as a function of its own indices: an `Affine` one, or a `Step` between two numbers. Anything else
 is unknown, which is None.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from prims.elementwise import number
 from prims.graph import Node, interpret
 from prims.layout import Shape
 from prims.prim import Kind
-from prims.sizes import Size, identical, is_symbolic, surely_le, surely_lt
+from prims.sizes import Size, hint, identical, is_symbolic
 from prims.sources import CPU
 
 
@@ -55,10 +56,11 @@ def _index(dim: int, shape: Shape) -> Affine:
     return _number(0) if identical(shape[dim], 1) else Affine(0, {dim: 1})
 
 
-def _step(edge: Affine, shape: Shape) -> Affine | Step:
+def _step(edge: Affine, shape: Shape, assumed: list) -> Affine | Step:
     least, most = edge.bounds(shape)
-    if surely_le(0, least) or surely_lt(most, 0):
-        return _number(surely_le(0, least))
+    if hint(least) >= 0 or hint(most) < 0:  # as for a sliding window that is wider than the sequence
+        assumed.append(least if hint(least) >= 0 else -1 - most)
+        return _number(hint(least) >= 0)
     return Step(edge, True, False)
 
 
@@ -122,7 +124,7 @@ def _with_values(node: Node, values: list) -> tuple:
     return tuple(number(x, a.dtype, CPU) if isinstance(a, Node) else a for a, x in given)
 
 
-def _elementwise(node: Node, args: tuple) -> Any:
+def _elementwise(node: Node, args: tuple, assumed: list) -> Any:
     operands: list[Any] = [
         a if isinstance(a, (Affine, Step)) else _number(a) for a in args if not isinstance(a, torch.dtype)
     ]
@@ -136,11 +138,12 @@ def _elementwise(node: Node, args: tuple) -> Any:
         if node.prim in (prims.add, prims.sub):
             return a.plus(b, 1 if node.prim is prims.add else -1)
         if node.prim in (prims.le, prims.lt):
-            return _step(b.plus(a, -1).plus(_number(int(node.prim is prims.lt)), -1), node.shape)
+            return _step(b.plus(a, -1).plus(_number(int(node.prim is prims.lt)), -1), node.shape, assumed)
     return _by_value(node, operands)
 
 
-def _form(node: Node, args: tuple) -> Any:
+def _form(assumed: list, node: Node, args: tuple) -> Any:
+    """`assumed` gains the sizes that must not be negative for the form to hold."""
     if node.prim is prims.full and is_symbolic(args[1]):
         return _number(args[1]) if node.dtype is torch.int64 and isinstance(args[1], Size) else None
     if node.prim is prims.full:
@@ -159,12 +162,10 @@ def _form(node: Node, args: tuple) -> Any:
         return _joined(node, args[0])
     if node.prim is prims.scan:
         return args[0] if args[2] == "sum" and repr(args[0]) == repr(_number(0)) else None
-    return _elementwise(node, args) if node.prim.kind is Kind.ELEMENTWISE else None
+    return _elementwise(node, args, assumed) if node.prim.kind is Kind.ELEMENTWISE else None
 
 
-def is_causal(mask: Node) -> bool | None:
-    """True if it hides just the keys after each query, False if it hides nothing, and else None."""
-    (form,) = interpret([mask], {}, _form)
+def _meaning(form: Any, mask: Node) -> bool | None:
     shown, hidden = (0, -math.inf) if mask.dtype.is_floating_point else (True, False)
     if isinstance(form, Affine):
         return False if not form.slopes and form.constant == shown else None
@@ -173,3 +174,11 @@ def is_causal(mask: Node) -> bool | None:
     edge = form.edge if form.high == shown else _number(-1).plus(form.edge, -1)
     rank = len(mask.shape)
     return True if identical(edge.constant, 0) and edge.slopes == {rank - 2: 1, rank - 1: -1} else None
+
+
+def is_causal(mask: Node) -> bool | None:
+    """True if it hides just the keys after each query, False if it hides nothing, and else None, with no guard."""
+    assumed: list = []
+    (form,) = interpret([mask], {}, partial(_form, assumed))
+    meaning = _meaning(form, mask)
+    return meaning if meaning is not None and all(size >= 0 for size in assumed) else None

@@ -36,7 +36,7 @@ from refs.tracing.fallback import FALLBACK, record_fallback
 from refs.tracing.masks import attention
 from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
-from refs.tracing.symbolic_calls import PLAIN_QUERIES, with_own_sizes
+from refs.tracing.symbolic_calls import BEFORE_PARSING, PLAIN_QUERIES, with_own_sizes
 from refs.tracing.symbolic_composites import symbolic_composites
 from refs.tracing.torch_hooks import is_fake, pop_mode, push_mode, saving_is_hooked, tensors_are_fake
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
@@ -317,11 +317,15 @@ def _view_of_in_place(op: OpOverload) -> OpOverload | None:
     return getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else op._overloadname)
 
 
+def _call_directly(recorder: Recorder, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+    with torch._C.DisableTorchFunction(), without_dispatch():
+        return recorder.call(op, args, kwargs)
+
+
 def _one_hot(recorder: Recorder, input: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
     if type(num_classes) not in (int, torch.SymInt) or num_classes < 1:
         return torch.nn.functional.one_hot(input, num_classes)
-    with torch._C.DisableTorchFunction(), without_dispatch():
-        return recorder.call(aten.one_hot.default, (input, num_classes), {})
+    return _call_directly(recorder, aten.one_hot.default, (input, num_classes), {})
 
 
 class _Operators(Dispatcher):
@@ -405,5 +409,9 @@ class _Functions(TorchFunctionMode):
             return attention(recorder, args, kwargs)
         if func is torch.nn.functional.one_hot:  # on a proxy, PyTorch's own composition would check no class
             return _one_hot(recorder, *args, **kwargs)
+        if recorder.has_symbols and func in BEFORE_PARSING:
+            result = BEFORE_PARSING[func](functools.partial(_call_directly, recorder), *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         result = call_function(func, args, kwargs)
         return swapped.get(id(result), result)  # so that `self.count += 1` leaves the real tensor in place

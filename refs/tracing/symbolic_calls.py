@@ -1,11 +1,13 @@
 """Keeps the sizes in a call symbolic, and other numbers too where the ref only computes with them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from prims.sizes import Symbolic
+from prims.sizes import Symbolic, identical, is_symbolic
 from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
 from refs.core.value import convert_leaves
 
@@ -13,7 +15,7 @@ aten = torch.ops.aten
 
 _COMPUTE_WITH_NUMBERS = frozenset(
     """add sub rsub mul div floor_divide remainder fmod eq ne lt le gt ge clamp clamp_min clamp_max where masked_fill
-    addcmul addcdiv arange full full_like new_full fill scalar_tensor constant_pad_nd""".split()  # noqa: SIM905
+    addcmul addcdiv arange full full_like new_full fill scalar_tensor constant_pad_nd linspace""".split()  # noqa: SIM905
 )
 
 
@@ -42,4 +44,38 @@ PLAIN_QUERIES: dict[Any, Callable[[torch.Tensor], Any]] = {
     aten.size.default: lambda tensor: tuple(map(_specialized, tensor.shape)),
     aten.stride.default: lambda tensor: tuple(map(_specialized, tensor.stride())),
     aten.numel.default: lambda tensor: _specialized(tensor.numel()),
+}
+
+
+Record = Callable[[Any, tuple, dict[str, Any]], Any]  # takes an ATen call that has no gradient, with any sizes in it
+
+
+def _linspace(record: Record, start: Any, end: Any, steps: Any, **options: Any) -> Any:
+    numbers = all(isinstance(a, (int, float, torch.SymInt, torch.SymFloat)) for a in (start, end))
+    if not (numbers and isinstance(steps, torch.SymInt) and options.keys() <= {"dtype", "device"}):
+        return NotImplemented
+    device = torch.empty(0, device=options.get("device")).device
+    return record(aten.linspace.default, (start, end, steps), options | {"device": device})
+
+
+_IDLE_SETTINGS = {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
+
+
+def _pool(adaptive: Any, rank: int, record: Record, input: Any, kernel_size: Any, *rest: Any, **settings: Any) -> Any:
+    """One window over the whole image, as in `avg_pool2d(x, x.shape[2:])`."""
+    sizes = tuple(map(from_torch, kernel_size if isinstance(kernel_size, (tuple, list)) else [kernel_size] * rank))
+    is_idle = all(name in _IDLE_SETTINGS and value is _IDLE_SETTINGS[name] for name, value in settings.items())
+    if rest or not is_idle or not is_symbolic(sizes) or not identical(sizes, input.value.shape[-rank:]):
+        return NotImplemented
+    return adaptive(input, 1)
+
+
+# Functions whose argument parser would make a symbolic size plain. Each may answer NotImplemented.
+BEFORE_PARSING: dict[Any, Callable[..., Any]] = {
+    torch.linspace: _linspace,
+    **{
+        getattr(functional, name): partial(_pool, getattr(functional, f"adaptive_{name}"), rank)
+        for rank in (1, 2, 3)
+        for name in (f"avg_pool{rank}d", f"max_pool{rank}d")
+    },
 }

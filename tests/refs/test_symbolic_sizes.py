@@ -38,10 +38,14 @@ ON_SEQUENCES = {
     "take_along_dim": lambda x: x.take_along_dim(x[:1].argsort(1), 1),
     "one_hot": lambda x: x * F.one_hot(x.argmax(1), x.shape[1]).mT,
     "slices and diff": lambda x: x.diff(dim=1).sum(1) + x[:, 1::2].sum(1),
-    "diagonals": lambda x: x.diagonal(1).sum() + x[..., 0].trace(),
+    "diagonals": lambda x: x.diagonal(1).sum() + (x[0] @ x[0].T).trace(),
     "unfold": lambda x: x.unfold(1, 3, 2) * 2,
     "padding to a multiple": lambda x: F.pad(x, (0, 0, 0, -x.shape[1] % 8)) + 1,
     "pooling": lambda x: F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True),
+    "pooling over the whole length": lambda x: F.max_pool1d(x.mT, x.shape[1]) + F.avg_pool1d(x.mT, x.shape[1]),
+    "linspace": lambda x: x.mT * torch.linspace(0, x.shape[1] - 1, x.shape[1], dtype=x.dtype),
+    "repeat": lambda x: x[0, 0].repeat(*x.shape[:2], 1) * x,
+    "a band": lambda x: (x @ x.mT).tril(12).triu(-12),
     "topk": lambda x: x.topk(3, 1)[0],
     "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) * 2, dim=1),
 }
@@ -49,6 +53,7 @@ ON_IMAGES = {
     "convolution": lambda x: F.conv_transpose2d(F.conv2d(x, x[:, :, :3, :3] * 2, None, 2, 1), x[:, :, :2, :2] * 2),
     "max pooling": lambda x: F.max_pool2d(x, 3, 2, 1),
     "average pooling": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "pooling over the whole image": lambda x: F.avg_pool2d(x, x.shape[2:]) + F.max_pool2d(x, kernel_size=x.shape[2:]),
     "adaptive average pooling": lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
     "adaptive max pooling": lambda x: F.adaptive_max_pool2d(x, 3) + F.adaptive_max_pool2d(x, 1),
     "nearest by a factor": lambda x: F.interpolate(x, scale_factor=(2, 3)),
@@ -82,6 +87,21 @@ def test_sequences(name):
 @pytest.mark.parametrize("name", ON_IMAGES)
 def test_images(name):
     check(ON_IMAGES[name], [(batch, 2, batch + 7, length) for batch, length in SIZES])
+
+
+def test_a_sliding_window_is_dropped_only_while_it_hides_nothing_but_the_future():
+    def attend(x):
+        position = torch.arange(x.shape[2])
+        mask = (position <= position[:, None]) & (position > position[:, None] - 12)
+        return F.scaled_dot_product_attention(x, x, x, mask[None, None])
+
+    jitted, seen = nvprims.jit(attend, executor="emulator", dynamic=True), []
+    for length in (5, 12, 13, 30):
+        x = torch.randn(2, 2, length, 8, dtype=torch.float64)
+        with nvprims.record() as report:
+            torch.testing.assert_close(jitted(x), attend(x))
+        seen.append((report.traces, len(report.kernels)))  # a kernel makes the mask
+    assert seen == [(1, 0), (0, 0), (1, 1), (0, 1)]
 
 
 def test_autocast_comes_before_our_composition():
