@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
+from executors.options import ExecutorName
+
 
 def execute(
-    gm: torch.fx.GraphModule, *args: Any, executor: str = "aten", executor_parameters: Mapping[str, Any] | None = None
+    gm: torch.fx.GraphModule,
+    *args: Any,
+    executor: ExecutorName = "aten",
+    executor_parameters: Mapping[str, Any] | None = None,
 ) -> Any:
     """Runs a `make_fx` graph. `"nvprims"` (or `"nvfuser"`) fuses what it can; `"strictly_nvfuser"` refuses the rest.
 

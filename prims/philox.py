@@ -3,11 +3,11 @@
 A seed is `(key, step)`. Stream `s` gives four 32-bit words for the 128-bit counter whose halves are `step` and `s`.
 This is how PyTorch's CUDA generator divides its counter, so our draws never repeat one of its own.
 
-A *dealing* says which bits each element takes:
+An *RNG layout* says which bits each element takes:
 
     ()                                 a whole word, or two for a float64; neighbours share a stream
     ("short",)                         half a word
-    ("dropout", threads, run, coarse)  the word that eager's dropout kernel gives it. That deals runs of elements to
+    ("dropout", threads, run, coarse)  the word that eager's dropout kernel gives it. That gives runs of elements to
                                        its threads in turn. `coarse` says that half a word would have done
 """
 
@@ -64,15 +64,15 @@ def dropout_place(position: Any, threads: int, run: int) -> tuple[Any, Any]:
     return position // run % threads, turn * (4 if run == 2 else run) + position % run
 
 
-def uniform(seed: torch.Tensor, count: int, dtype: torch.dtype, device: torch.device, dealing: tuple) -> torch.Tensor:
+def uniform(seed: torch.Tensor, count: int, dtype: torch.dtype, device: torch.device, layout: tuple) -> torch.Tensor:
     """A float32 takes the top 24 bits of its word, and a float64 takes 53 bits of two."""
     key, step = seed.to(device)
-    if dealing not in ((), SHORT):
-        streams, word = dropout_place(torch.arange(count, device=device), *dealing[1:3])
+    if layout not in ((), SHORT):
+        streams, word = dropout_place(torch.arange(count, device=device), *layout[1:3])
         return words(key, step + word // 4, streams).gather(1, word[:, None] % 4)[:, 0].float() * 2.0**-32 + 2.0**-33
-    per_stream = 8 if dealing else 16 // dtype.itemsize
+    per_stream = 8 if layout else 16 // dtype.itemsize
     bits = words(key, step, torch.arange(-(-count // per_stream), device=device))
-    if dealing:
+    if layout:
         return (torch.stack([bits & 0xFFFF, bits >> 16], -1).view(-1)[:count].float() + 0.5) * 2.0**-16
     if dtype is torch.float32:
         return (bits.view(-1)[:count] >> 8).float() * 2.0**-24

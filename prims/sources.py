@@ -37,17 +37,17 @@ def seed(device: torch.device, blocks: int) -> Spec:
 
 
 def _uniform(
-    seed: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device, dealing: tuple = ()
+    seed: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device, rng_layout: tuple = ()
 ) -> torch.Tensor:
-    return philox.uniform(seed, prod(shape), dtype, device, dealing).view(shape)
+    return philox.uniform(seed, prod(shape), dtype, device, rng_layout).view(shape)
 
 
 @declare(Kind.SOURCE, _uniform)
-def uniform(seed: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, dealing: tuple = ()) -> Spec:
+def uniform(seed: Spec, shape: Shape, dtype: torch.dtype, device: torch.device, rng_layout: tuple = ()) -> Spec:
     """Random float32 or float64 numbers in [0, 1), the same on every executor for one seed.
 
-    `prims/philox.py` lists the dealings.
+    `prims/philox.py` lists the RNG layouts.
     """
-    if dtype is not torch.float32 and (dealing or dtype is not torch.float64):
-        raise NotImplementedError(f"prims.uniform makes float32, or float64 in its plain dealing, not {dtype}")
+    if dtype is not torch.float32 and (rng_layout or dtype is not torch.float64):
+        raise NotImplementedError(f"prims.uniform makes float32, or float64 in its plain RNG layout, not {dtype}")
     return full.meta(shape, 0, dtype, device)

@@ -15,7 +15,9 @@ from nvprims.function.module import JittedModule, wrap_module
 from nvprims.function.rehearsal import rehearse
 from nvprims.reporting.report import Report
 
-P, R, M = ParamSpec("P"), TypeVar("R"), TypeVar("M", bound=torch.nn.Module)
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=torch.nn.Module)
 
 
 class Decorator(Protocol):

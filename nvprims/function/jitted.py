@@ -30,8 +30,10 @@ from nvprims.reporting.report import Report
 from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.recorder import is_plain
 
-P, Rest = ParamSpec("P"), ParamSpec("Rest")
-R, Out = TypeVar("R"), TypeVar("Out")
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R")
+Out = TypeVar("Out")
 
 
 def rebuilding(target: Any, options: Options) -> tuple:

@@ -22,7 +22,7 @@ _set_class = vars(object)["__class__"].__set__
 class JittedModule(Transparent, torch.nn.Module):
     __slots__ = ("_original", "_forward", "_source", "_in_front")
     _original: torch.nn.Module
-    _forward: Jitted
+    _forward: Any  # a `Jitted`, which a type checker would bind to the instance
     _source: Any  # the original's `forward`, as its `__dict__` or its class had it when it was jitted
     _in_front: Any
     _inner = "_traced"

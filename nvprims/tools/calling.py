@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from executors.options import parse_options
+from executors.options import ExecutorName, parse_options
 from nvprims.function.api import unwrap
 from nvprims.function.dynamo import Capture
 from nvprims.function.jitted import rebuilding
@@ -17,7 +17,7 @@ from nvprims.torch_hooks import is_made_since, unwrap_compiled
 class Subject:
     """The function that a user gave, without its compiler, and the way to compile a copy of it as they did."""
 
-    def __init__(self, fn: Any, executor: str | None) -> None:
+    def __init__(self, fn: Any, executor: ExecutorName | None) -> None:
         self.original, options = unwrap(fn)
         self.options = replace(options, executor=parse_options(executor or options.executor).executor, strict=False)
         self._by_dynamo = unwrap_compiled(fn)[1] is not None

@@ -88,7 +88,7 @@ def ref(*operators: str, out: bool = False, method: bool = True) -> Declaration:
     return declare
 
 
-def in_place(functional: Ref, method: bool = True) -> Public[torch.Tensor]:
+def in_place(functional: Ref, method: bool = True) -> Public[Value]:
     """The public in-place variant of a ref: `add_ = in_place(add)`."""
     function = functional.__wrapped__  # type: ignore[attr-defined]
 

@@ -5,41 +5,44 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, Union, get_args, get_origin, overload
+from typing import Any, Generic, NoReturn, Protocol, TypeVar, Union, get_args, get_origin, overload
 
 from torch import Tensor
 
 from refs.core.value import Number, Value
 
 R = TypeVar("R", covariant=True)
+Tensors = Tensor | Sequence[Tensor]
+Pair = tuple[Value, Value]
 
 
-class Public(Protocol[R]):
-    """A public ref. It returns `R` when it is given tensors, and `Value`s inside another ref."""
+class Public(Generic[R]):
+    """A public ref whose function returns `R`. Given tensors, it returns a tensor for each `Value` in that."""
 
     __name__: str
 
     @overload
     def __call__(self, input: Value, *args: Any, **kwargs: Any) -> Any: ...
     @overload
-    def __call__(self, input: Tensor | Sequence[Tensor], *args: Any, **kwargs: Any) -> R: ...
+    def __call__(self: "Public[NoReturn]", *args: Any, **kwargs: Any) -> Any: ...  # only `Any` matches this
     @overload
-    def __call__(self, input: Number | str, other: Tensor, *args: Any, **kwargs: Any) -> R: ...
+    def __call__(self: "Public[Value]", input: Tensors, *args: Any, **kwargs: Any) -> Tensor: ...
+    @overload
+    def __call__(self: "Public[Value]", input: Number | str, other: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
+    @overload
+    def __call__(self: "Public[Pair]", input: Tensors, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def __call__(self: "Public[Sequence[Value]]", input: Tensors, *args: Any, **kwargs: Any) -> Sequence[Tensor]: ...
     @overload
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("Public only describes refs to a type checker")
 
 
 class Declaration(Protocol):
     """The decorator that makes a public ref."""
 
-    @overload
-    def __call__(self, function: Callable[..., Value]) -> Public[Tensor]: ...
-    @overload
-    def __call__(self, function: Callable[..., tuple[Value, Value]]) -> Public[tuple[Tensor, Tensor]]: ...
-    @overload
-    def __call__(self, function: Callable[..., Sequence[Value]]) -> Public[Sequence[Tensor]]: ...
-    @overload
-    def __call__(self, function: Callable[..., Any]) -> Public[Any]: ...
+    def __call__(self, function: Callable[..., R]) -> Public[R]: ...
 
 
 def public_signature(function: Callable[..., Any], out: bool) -> inspect.Signature:

@@ -8,7 +8,7 @@ from refs.core.value import Value
 from refs.pointwise.copies import to
 
 
-def _cast(name: str, dtype: torch.dtype) -> Public[torch.Tensor]:
+def _cast(name: str, dtype: torch.dtype) -> Public[Value]:
     def cast(input: Value, *, memory_format: torch.memory_format = torch.preserve_format) -> Value:
         return to(input, dtype, memory_format=memory_format)
 

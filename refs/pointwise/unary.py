@@ -17,17 +17,17 @@ from refs.pointwise.operands import require
 to_float = elementwise("input", promotion=Promotion.INT_TO_FLOAT)
 
 
-def _declare(prim: Prim, doc: str, promote: Callable[[Ref], Ref], formula: Ref) -> Public[torch.Tensor]:
+def _declare(prim: Prim, doc: str, promote: Callable[[Ref], Ref], formula: Ref) -> Public[Value]:
     formula.__name__ = formula.__qualname__ = prim.name
     formula.__doc__ = doc
     return ref(prim.name, out=True)(promote(formula))
 
 
-def _real_valued(prim: Prim, doc: str) -> Public[torch.Tensor]:
+def _real_valued(prim: Prim, doc: str) -> Public[Value]:
     return _declare(prim, doc, to_float, lambda input: prim(input))
 
 
-def _rounding(prim: Prim, doc: str) -> Public[torch.Tensor]:
+def _rounding(prim: Prim, doc: str) -> Public[Value]:
     return _declare(
         prim, doc, elementwise("input"), lambda input: input if category(input.dtype) == "i" else prim(input)
     )

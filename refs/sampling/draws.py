@@ -46,9 +46,9 @@ def dropout_numbers(like: Value, coarse: bool) -> Value:
     return _drawn(like, order, -(-count // (4 * threads)), torch.float32, ("dropout", threads, run, coarse))
 
 
-def _drawn(like: Value, order: list[int], steps: int, dtype: torch.dtype, dealing: tuple) -> Value:
+def _drawn(like: Value, order: list[int], steps: int, dtype: torch.dtype, rng_layout: tuple) -> Value:
     seed = prims.seed(like.device, steps)
-    drawn = prims.uniform(seed, tuple([like.shape[dim] for dim in order]), dtype, like.device, dealing)
+    drawn = prims.uniform(seed, tuple([like.shape[dim] for dim in order]), dtype, like.device, rng_layout)
     return drawn if order == sorted(order) else prims.transpose(drawn, tuple(map(order.index, range(like.ndim))))
 
 

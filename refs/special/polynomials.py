@@ -16,7 +16,7 @@ Formula = Callable[[Value, Value], Value]
 _FEW = 8  # the degree up to which a recurrence is cheaper and more accurate than trigonometry
 
 
-def _polynomial(name: str, doc: str, formula: Formula) -> Public[torch.Tensor]:
+def _polynomial(name: str, doc: str, formula: Formula) -> Public[Value]:
     def evaluate(x: Value, n: Value) -> Value:
         require(name, "f", x)
         n = prims.trunc(n)

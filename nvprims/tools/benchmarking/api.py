@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
+from executors.options import ExecutorName
 from nvprims.reporting.recording import record
 from nvprims.reporting.report import Report
 from nvprims.tools.benchmarking import clocks
@@ -20,7 +21,7 @@ from nvprims.torch_hooks import next_node_number
 _WARM_UP = 3  # calls, after which whatever is going to be replayed is
 
 
-def benchmark(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -> Benchmark:
+def benchmark(fn: Any, /, *args: Any, executor: ExecutorName | None = None, **kwargs: Any) -> Benchmark:
     """Times `jit(fn)(*args, **kwargs)` beside eager, with backward if a result needs a gradient. Print the result.
 
     A function that is jitted or compiled keeps its settings. Tensors on the CPU go to the emulator. The module, the

@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from executors.driver.inspection import Compilation, inspecting
+from executors.options import ExecutorName
 from executors.program import Unsupported
 from nvprims.reporting.recording import record
 from nvprims.tools.calling import Subject, edges_behind, gradients
@@ -26,7 +27,7 @@ class _Observed(NamedTuple):
     gradients: tuple[torch.Tensor | None, ...]  # at those
 
 
-def verify(fn: Any, /, *args: Any, executor: str | None = None, **kwargs: Any) -> Verification:
+def verify(fn: Any, /, *args: Any, executor: ExecutorName | None = None, **kwargs: Any) -> Verification:
     """Checks `jit(fn)(*args, **kwargs)`: each kernel against its prims, and the whole call against `fn` itself.
 
     A function from `torch.compile` goes through Dynamo and the backend. Backward is checked on random cotangents.
