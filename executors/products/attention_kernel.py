@@ -40,6 +40,7 @@ class Tuning:
     warps: int = 8  # in a block, where a multiprocessor must have room for two
     lone_warps: int = 16  # where each block gets a multiprocessor of its own, and many others get none
     few_blocks: float = 0.75  # the share of multiprocessors up to which that is so
+    enough_blocks: float = 0.45  # the share that draws all of memory's bandwidth; clusters are widened to reach it
     least_warps: int = 4
     widest_lean_head: int = 128  # with a wider one, a thread needs all the registers that it can have
     prefetch_bytes: int = 2**23  # that may be asked for before the mask is known
@@ -102,7 +103,8 @@ class _Attention:
         self.chunk = 32 if width <= TUNING.long_chunk_width else 16
         self.chunks = -(-self.length // self.chunk)
         clusters, self.cluster = self.batches * self.groups, 1
-        while self.cluster < properties.max_cluster and 2 * self.cluster * clusters <= properties.multiprocessors:
+        enough = TUNING.enough_blocks * properties.multiprocessors
+        while self.cluster < properties.max_cluster and self.cluster * clusters < enough:
             if 2 * self.cluster * TUNING.least_warps > self.chunks:
                 break
             self.cluster *= 2
