@@ -137,7 +137,8 @@ def _scaled(graph: Graph, scalar: Node, linear: set[Node], gradients: list[Node]
         if old not in gradients:
             return node
         if old.prim is PICK:
-            value = wide_product(*factors(unit[node]), None, origin)
+            left, right = factors(unit[node])
+            value = wide_product(left, right, None, origin)
         else:
             value = unit[node] = Node(node.prim, unit[node].args, node.spec, origin)
         scaled = _times(value, factor, node)

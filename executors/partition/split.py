@@ -32,6 +32,14 @@ def is_call(node: Node) -> bool:
     return node.prim.kind in (Kind.LIBRARY, Kind.GRAPH) and node.prim not in (INPUT, PICK)
 
 
+def owner(node: Node) -> Node:
+    """The node whose memory it is in. Unlike `root`, it sees through the views that PyTorch makes."""
+    root = node.root
+    while root.prim is PICK and getattr(root.args[0].args[0], "is_view", False):
+        root = root.args[0].operands[0].root
+    return root
+
+
 def _is_costly(node: Node) -> bool:
     """Whether computing it again would take a pass of its own, or give another result."""
     if node.prim.kind is Kind.REDUCTION:

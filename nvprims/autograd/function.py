@@ -10,7 +10,7 @@ from executors.driver.compile import compile_graph
 from executors.options import Options
 from executors.partition.cotangents import uses_by_cotangent
 from executors.partition.logits import without_saved_logits
-from executors.partition.split import Partition, partition
+from executors.partition.split import Partition, owner, partition
 from executors.passes.pipeline import optimize
 from nvprims import torch_hooks
 from nvprims.autograd.backward import Backward, of_result
@@ -54,8 +54,8 @@ class AutogradFunction:
         # Neither half waits for its kernels, so they are built side by side.
         self._forward = compile_graph(forward, options, misaligned, saved_from=joint.outputs)
         gives = [*joint.with_gradient, *map(of_result, joint.totals)]
-        shown = {node.root for node in (*forward.inputs, *forward.outputs[: joint.outputs])}
-        visible = [k for k, node in enumerate(kept) if node.root in shown]
+        shown = set(map(owner, (*forward.inputs, *forward.outputs[: joint.outputs])))
+        visible = [k for k, node in enumerate(kept) if owner(node) in shown]
         self._backward = Backward(halves.backward, halves.saved, gives, odd, visible, options)
         expected = self._backward.expected(expect_loss)
         assert expected.program is not None
@@ -159,20 +159,18 @@ def _with_needs(
 def _keeping(joint: Joint, halves: Partition, forward: Graph, kept: list[Node]) -> Keeping:
     position = {node: i for i, node in reversed(list(enumerate([*forward.inputs, *forward.outputs])))}
     visible = len(forward.inputs) + joint.outputs
-    shared = {node.root for node in forward.outputs[: joint.outputs]}
+    shared = set(map(owner, (*forward.inputs, *forward.outputs[: joint.outputs])))
+    shared.difference_update(forward.inputs[i] for i in joint.unversioned)
     totals = dict(zip(joint.totals, halves.backward.outputs[len(joint.with_gradient) :]))
     uses = uses_by_cotangent(halves.backward, len(halves.saved), totals) if len(joint.groups) > 1 else []
     until_all_are_spent = frozenset(1 << j for j in range(len(joint.differentiable)))
     return Keeping(
         positions=[position[node] for node in kept],
         aliased=[k for k, node in enumerate(kept) if position[node] < visible],
-        versioned=[
-            k
-            for k, node in enumerate(kept)
-            if (node.prim is INPUT or node.root in shared) and position[node] not in joint.unversioned
-        ],
+        versioned=[k for k, node in enumerate(kept) if owner(node) in shared],
         uses=[
             uses[k] if k < len(uses) and uses[k] and node.prim not in _FOR_ANY_REPLAY else until_all_are_spent
             for k, node in enumerate(kept)
         ],
+        freed_by={},
     )

@@ -5,6 +5,7 @@ all. So a result that feeds another does not see the gradient which passes throu
 result, backward is *staged* instead: it stops there, and hands that gradient to autograd.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: "Call", layout: NodeLayout, outputs: tuple, *edges: torch.Tensor) -> tuple:
         ctx.call, ctx.layout = call, layout
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         call.nodes.append(weakref.ref(ctx))
         if call.keeps_edges:
             edge_of = {i: tensor for i, tensor in zip(layout.inputs, edges) if not tensor.is_leaf}
@@ -79,6 +80,11 @@ _is_leaf = operator.attrgetter("is_leaf")
 
 def _without_data(_: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+@functools.cache
+def _empty(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device)
 
 
 class Call:
@@ -128,7 +134,7 @@ class Call:
         for layout in wiring.nodes:
             edges = [histories[i] for i in layout.inputs]
             if not layout.results:
-                tokens += _apply(self, layout, (outputs[places[0]].data.new_empty(0),), *edges)
+                tokens += _apply(self, layout, (_empty(outputs[places[0]].device).data,), *edges)
                 continue
             edges += [outputs[places[j]] for j in layout.feeders]
             edges += [tokens[number] for number in layout.tokens]
@@ -157,7 +163,7 @@ class Call:
             return False
         if (requested := torch_hooks.requested_inputs()) is None:
             return True
-        nodes = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in requested]
+        nodes: list[Any] = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in requested]
         return any(getattr(node, "call", None) is self and node.layout.feeds for node in nodes)
 
     def differentiate(
@@ -252,7 +258,7 @@ class Call:
         reached = [i for i, by in self.wiring.reached_by.items() if by & results]
         if torch_hooks.runs_whole_graph():
             return tuple(reached)
-        edge_of = {}
+        edge_of: dict[int, Any] = {}
         for layout, ref in zip(self.wiring.nodes, self.nodes):
             if (node := ref()) is not None:
                 edge_of.update(zip(layout.inputs, node.next_functions))
@@ -281,7 +287,7 @@ class Call:
         Their nodes take them. Those were made later, so that makes no cycle.
         """
         later = zip(self.wiring.nodes[layout.number + 1 :], self.nodes[layout.number + 1 :])
-        heirs = [node for own, ref in later if bits(own.results) & ~visited and (node := ref()) is not None]
+        heirs = [heir for own, ref in later if bits(own.results) & ~visited and (heir := ref()) is not None]
         node: Any = self.nodes[layout.number]()
         if heirs and node.edges and not hasattr(node, "has_heirs"):
             node.has_heirs, edges = True, dict(zip(node.edges, node.saved_tensors))

@@ -23,9 +23,11 @@ class Keeping(NamedTuple):
     aliased: list[int]  # the caller has the tensor itself
     versioned: list[int]  # the caller can write to its memory
     uses: list[frozenset[int]]  # it is needed until, of each of these sets of results, one has gone backward
+    freed_by: dict[int, list[int]]  # those that each set of results frees, as far as it has been worked out
 
 
 FREED: Any = object()
+_MOST_SETS = 64
 
 
 class Saved:
@@ -92,9 +94,12 @@ class Saved:
         if results == -1:
             self._tensors = [FREED] * len(self._tensors)
             return
-        for k, uses in enumerate(self._keeping.uses):
-            if all(use & self._spent for use in uses):
-                self._tensors[k] = FREED
+        spent, known = self._spent, self._keeping.freed_by
+        if (freed := known.get(spent)) is None:
+            freed = [k for k, uses in enumerate(self._keeping.uses) if all(use & spent for use in uses)]
+            if len(known) < _MOST_SETS:
+                known[spent] = freed
+        self.free(freed)
 
 
 def _as_packed(tensor: Any, spec: Spec, misaligned: bool) -> torch.Tensor:

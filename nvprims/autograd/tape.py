@@ -180,7 +180,8 @@ class TapeRecorder(Recorder):
             self._steps.append(Constant(self._slots[id(literal)], self.node(literal.value)))
             return literal
 
-        step = Call(op, *convert_leaves((args, kwargs), torch.Tensor, self._use), torch.is_grad_enabled())
+        given, keywords = convert_leaves((args, kwargs), torch.Tensor, self._use)
+        step = Call(op, given, keywords, torch.is_grad_enabled())
         result = self._run(step, op, args, kwargs, step.grad_enabled)
         results: list[Proxy] = []
         convert_leaves(result, Proxy, results.append)

@@ -131,8 +131,8 @@ def _rows_of(node: Node, known: dict[Node, Rows]) -> Rows | None:
         first, *others = (known[a] for a in node.operands if a in known)
         return first if all(same(first, other) for other in others) else None
     if node.prim is PICK:
-        left, *others = map(known.get, factors(node)) if is_product(node) else [None]
-        return left if left and left[:2] == ((0,), 1) and others == [None] else None
+        left, *rest = [known.get(a) for a in factors(node)] if is_product(node) else [None]
+        return left if left and left[:2] == ((0,), 1) and rest == [None] else None
     source = node.args[0]
     if not isinstance(source, Node) or source not in known:
         return None

@@ -234,6 +234,16 @@ def test_data_that_is_swapped_after_forward_is_not_read(order, swapped, device):
     agree(Way("jit", "aten"), device, lambda a, b: (a.exp() * b).sin().sum(), use)
 
 
+def test_a_saved_tensor_that_a_result_views_as_complex_is_checked(device, executor):
+    a, b = leaves(device)
+    z, y = nvprims.jit(lambda a, b: (torch.view_as_complex((c := a @ b).view(4, 2, 2)), c.sin()), executor=executor)(
+        a, b
+    )
+    z.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        grad(y.sum(), a)
+
+
 @pytest.mark.parametrize(
     "unpack, error",
     [(lambda t: t[:2], "shape"), (lambda t: None, "has to return a tensor"), (lambda t: t.to("meta"), "meta")],
