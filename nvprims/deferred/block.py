@@ -1,5 +1,6 @@
 """One run of a `with` statement: what it puts in place, and how it takes that away again."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,13 +16,14 @@ from executors import events
 from executors.options import Options
 from executors.program import Fallback, Program
 from nvprims import torch_hooks
+from nvprims.capture.guards import MISS
 from nvprims.deferred import callers, modules
 from nvprims.deferred.barriers import BARRIERS, Lifted
 from nvprims.deferred.handover import Declined, Handover
 from nvprims.deferred.interceptor import Interceptor, interceptors
 from nvprims.deferred.interrupts import postpone_interrupts, uninterrupted
 from nvprims.deferred.patches import Patches
-from nvprims.deferred.payoff import RESTING, Payoff
+from nvprims.deferred.payoff import CALLS_PER_UNPATCHING, RESTING, Payoff
 from nvprims.primtorch.modes import run_as_nvprims
 from nvprims.primtorch.skipping import Skips
 from nvprims.torch_hooks import backward_task, call_module, count_modes, mode_at, pop_mode, push_mode
@@ -42,8 +44,8 @@ class Block(events.Listener):
 
     def __init__(self, options: Options, min_bytes: int, skips: Skips, payoff: Payoff | None, log: Log) -> None:
         # Only an operation that is intercepted can be skipped, or be refused at its own line.
-        self._compiles = not (options.strict or skips.names)
-        lifted = Lifted if self._compiles else None
+        self.compiles = not (options.strict or skips.names)
+        lifted = Lifted if self.compiles else None
         self.interceptor = Interceptor(options, min_bytes, skips, payoff, lifted, partial(run_as_nvprims, skips))
         self.queue = self.interceptor.queue
         self._options, self._skips, self._payoff, self._log = options, skips, payoff, log
@@ -63,7 +65,7 @@ class Block(events.Listener):
         for register in (_open.blocks, events.listeners):
             register.append(self)
             undo(register.remove, self)
-        if self._compiles:
+        if self.compiles:
             undo(_CALLS.release, self)
             _CALLS.hold(self)
         if self._payoff is not None and self._payoff.rests():
@@ -98,7 +100,7 @@ class Block(events.Listener):
 
     def hands_over(self) -> bool:
         """A checkpoint must save the same tensors when it is computed again, which may be outside any block."""
-        if self._in_call or not self._compiles or torch_hooks.dynamo_is_active() or torch_hooks.saving_is_hooked():
+        if self._in_call or not self.compiles or torch_hooks.dynamo_is_active() or torch_hooks.saving_is_hooked():
             return False
         return not torch_hooks.interception(own_modes=len(interceptors()))
 
@@ -126,7 +128,10 @@ class Block(events.Listener):
         refusal, self._has_traced = "", False
         if not handover.refusal:
             try:
-                result = self._call_compiled(handover, callee, args, kwargs)
+                with Lifted(unpatched=False):
+                    result = handover.repeat((callee, *args), kwargs)
+                if result is MISS:
+                    result = self._call_compiled(handover, callee, args, kwargs)
             except Declined as declined:
                 refusal = str(declined)
             else:
@@ -140,6 +145,7 @@ class Block(events.Listener):
         """Meanwhile torch and the user's functions are as they are outside the block."""
         try:
             self._in_call = True
+            self.queue.round.calls += CALLS_PER_UNPATCHING
             _CALLS.release(self)
             with Lifted(unpatched=True):
                 return run(callee, *args, **kwargs)
@@ -170,6 +176,15 @@ class Block(events.Listener):
 
 def _resume(interceptor: Interceptor) -> None:
     interceptor.paused -= 1
+
+
+def _in_child() -> None:
+    """The child of a fork, such as a data loader's worker, runs eagerly."""
+    for block in _open.blocks:
+        block.compiles = False
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 def _handing_block() -> Block | None:

@@ -25,6 +25,10 @@ class Handover(Jitted):
         self._patience, self._uses_dynamo = patience, uses_dynamo
         self._allowance: float = patience
 
+    def repeat(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The call's result if the latest entry serves it, or else MISS. It captures no Python."""
+        return self._latest(self.__wrapped__, args, kwargs)
+
     def review(self, traced: bool) -> None:
         """After a call that has returned."""
         self._allowance = min(self._patience, self._allowance + (-1 if traced else 1 / CALLS_PER_TRACE))

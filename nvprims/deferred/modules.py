@@ -26,7 +26,7 @@ _BY_MODULE: dict[int, tuple[weakref.ref, dict[Options, Handover]]] = {}  # by id
 
 def forward_of(module: nn.Module, options: Options) -> Handover | None:
     """The `forward` of all modules like this one, or None for a module that is better left in the block."""
-    function: Any = type(module).forward
+    function: Any = getattr(type(module), "forward", None)  # a scripted module's class has none to give
     if type(function) is not types.FunctionType or "forward" in vars(module) or torch_hooks.has_hooks(module):
         return None
     if _is_layer_or_wrapper(module, function.__module__ or ""):

@@ -19,6 +19,7 @@ FEW_CALLS = 16  # a round of fewer has little to lose
 BYTES_PER_CALL = 24 << 20  # that fusion must save. An H100 moves them in 8 µs, which is all that resting can lose
 BYTES_PER_COMPUTING_CALL = 120 << 20  # that eager must move, for the GPU to hide the 40 µs that queueing one takes
 CALLS_PER_COMPILE = 256  # that cost as much as tracing and planning a few new calls
+CALLS_PER_UNPATCHING = 16  # that cost as much as taking the barriers away for a call, and putting them back
 HEAVY_BYTES = 1 << 30  # saved in a round, or 0.4 ms. Less is not worth tracing a model a second time, in its caller
 POOR_ROUNDS = 3  # in a row. The first two of a training loop have to compile
 REST = 200  # rounds, before deferring is tried again

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import nvprims
+from nvprims.calls import cache
 from nvprims.deferred import batch, patches, queue
 
 
@@ -81,6 +82,29 @@ def test_ctrl_c_while_patching_leaves_no_patch(mode, monkeypatch, step):
     with pytest.raises(KeyboardInterrupt), mode:
         pass
     assert patchable() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_child_of_a_fork_compiles_no_module(mode):
+    model = torch.nn.Sequential(torch.nn.GELU(), torch.nn.Tanh())
+    with mode:
+        if (child := os.fork()) == 0:
+            with nvprims.record() as report:
+                model(torch.ones(4))
+            os._exit(7 + report.traces)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_ctrl_c_while_a_module_is_compiled_leaves_the_block_whole(mode, monkeypatch):
+    model, x, before = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Softsign()), torch.ones(4), patchable()
+    once_before(monkeypatch, cache, "compile_call", press_ctrl_c)
+    with mode:
+        y = x + 1
+        with pytest.raises(KeyboardInterrupt):
+            model(y)
+        z = (model(y) * 2).tolist()
+    assert z == pytest.approx((model(x + 1) * 2).tolist())
+    assert len(mode.report.graphs) == 3 and patchable() == before
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

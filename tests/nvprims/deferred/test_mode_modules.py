@@ -197,6 +197,16 @@ def test_strictness_and_skips_see_each_operation_of_a_module(options, x, fusing)
     assert mode.report.kernels and not compiled_programs(mode.report.forward)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [torch.jit.script, torch.fx.symbolic_trace, copy.deepcopy, nn.DataParallel])
+def test_modules_that_are_made_of_others_in_the_block(make, x, fusing):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(x.device)
+    with fusing() as mode:
+        y = make(model)(x)
+    assert_close(y, model(x))
+    assert mode.report.kernels
+
+
 def test_another_mode_sees_each_operation_of_a_module(x, fusing):
     model = Layer().to(x.device)
     with fusing(), FlopCounterMode(display=False) as counter:
