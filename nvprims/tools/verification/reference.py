@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import prims
 from executors.passes.accumulators import ACCUMULATORS
 from executors.passes.split_reductions import FINISH, PARTIAL
+from executors.products.attention_calls import as_attention
+from executors.products.regions import GENERATED
 from prims.graph import Node, ancestors, interpret
+from prims.library import flatten
 
 _FINISHES = {pair: getattr(prims, name) for name, pair in ACCUMULATORS.items() if name != "mean"}
 _FINISHES |= {("Welford", "mean"): prims.mean, ("SumExp", "peak"): prims.amax}
@@ -27,10 +31,23 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _in_float64(node: Node, args: tuple) -> torch.Tensor:
+def _attention_in_float64(node: Node, args: tuple) -> tuple[torch.Tensor]:
+    """The fused operators take no float64 on a GPU."""
+    attention, spec = as_attention(node), node.spec[0]
+    assert attention is not None
+    values = {arg: value for arg, value in zip(flatten(node.args), flatten(args)) if isinstance(arg, Node)}
+    query, key, value = (values[operand] for operand in (attention.query, attention.key, attention.value))
+    bias = values[attention.bias] if attention.bias else None
+    result = F.scaled_dot_product_attention(query, key, value, bias, scale=attention.scale, enable_gqa=True)
+    return (result.new_empty_strided(spec.shape, spec.strides).copy_(result),)
+
+
+def _in_float64(node: Node, args: tuple) -> Any:
     """A cast that the program asks for still rounds. Only the roundings of arithmetic go."""
     if node.prim is prims.demote:
         return args[0].clone()
+    if node.prim is prims.attention:
+        return _attention_in_float64(node, args)
     if node.prim in _BY_BITS:
         args = tuple([a.to(old.dtype) if _is_float(a) else a for a, old in zip(args, node.args)])
     result = node.prim.run(args)
@@ -50,6 +67,9 @@ def reference(ends: Sequence[Node], known: Mapping[Node, torch.Tensor], wide: bo
             return args[0]
         if node.prim is FINISH:
             return _finished(node, args[2][0])
+        if node.prim is GENERATED:
+            kernel, operands = args
+            return tuple(interpret(kernel.graph.outputs, dict(zip(kernel.graph.inputs, operands)), compute))
         return _in_float64(node, args) if wide else node.prim.run(args)
 
     read = {node: known[node] for node in ancestors(ends, known.__contains__) if node in known}

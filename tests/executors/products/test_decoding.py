@@ -52,6 +52,12 @@ def test_the_rotary_embedding_and_the_cache_updates_are_part_of_attention(dtype,
     assert [is_generated(kernel) for kernel in report.kernels] == [True] * 3 and not report.fallbacks
 
 
+def test_verify_checks_each_generated_kernel(device, executor):
+    arguments = [t.to(device, torch.bfloat16 if t.is_floating_point() else t.dtype) for t in layer_arguments()]
+    verification = nvprims.verify(layer, *arguments, executor=executor)
+    assert verification and [is_generated(check.kernel) for check in verification.checks] == [True] * 3
+
+
 def masked(q, keys, values, bias):
     return F.scaled_dot_product_attention(q, keys, values, bias)
 
