@@ -52,6 +52,11 @@ def is_compiled_module(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(frames, "OptimizedModule", ()))
 
 
+def inside_data_parallel() -> bool:
+    """Whether a `DistributedDataParallel` is running its model."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it does more than run its `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

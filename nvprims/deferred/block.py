@@ -68,7 +68,7 @@ class Block(events.Listener):
         if self.compiles:
             undo(_CALLS.release, self)
             _CALLS.hold(self)
-        if self._payoff is not None and self._payoff.rests():
+        if self._payoff is not None and self._payoff.rests_this_run():
             self.queue.closed = True
             events.fell_back(RESTING)
             return

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from executors.options import Options
+from nvprims import torch_hooks
 from nvprims.function.jitted import Jitted
 
 CALLS_PER_TRACE = 256  # that earn a function one more call that traces
@@ -34,6 +35,12 @@ class Handover(Jitted):
         self._allowance = min(self._patience, self._allowance + (-1 if traced else 1 / CALLS_PER_TRACE))
         if self._allowance <= 0:
             self.refusal = "it had to be traced again and again"
+
+    @torch_hooks.hidden_from_dynamo
+    def _search(self, args: tuple, kwargs: dict, out: Any) -> Any:
+        if self._uses_dynamo and torch_hooks.inside_data_parallel():
+            return self._run_captured("only Dynamo cuts a graph where DDP can begin to send gradients", args, kwargs)
+        return super()._search(args, kwargs, out)
 
     def _run_captured(self, reason: str, args: Any, kwargs: Any) -> Any:
         if not self._uses_dynamo:

@@ -8,6 +8,8 @@ A round is one run of the block, or a stretch of a long one. Modules are compile
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from executors import events
 from executors.cache import BoundedCache
 from executors.program import Fallback
@@ -23,6 +25,7 @@ CALLS_PER_UNPATCHING = 16  # that cost as much as taking the barriers away for a
 HEAVY_BYTES = 1 << 30  # saved in a round, or 0.4 ms. Less is not worth tracing a model a second time, in its caller
 POOR_ROUNDS = 3  # in a row. The first two of a training loop have to compile
 REST = 200  # rounds, before deferring is tried again
+GROWTH = 2  # of what a run allocates, at which the work is taken to have changed and deferring is tried again at once
 
 
 @dataclass(slots=True)
@@ -44,6 +47,21 @@ class Payoff:
 
     def __init__(self) -> None:
         self._poor_rounds = self._rest = self._most_saved = 0
+        self._allocated: int | None = None  # by the process, when the latest run began
+        self._most_allocated = 0  # by one run in which deferring did not pay
+
+    def rests_this_run(self) -> bool:
+        self._follow_allocations()
+        return self.rests()
+
+    def _follow_allocations(self) -> None:
+        """One `with` statement may serve many jobs, or one whose sizes grow."""
+        before, self._allocated = self._allocated, allocated_so_far() if self._poor_rounds or self._rest else None
+        if before is None or self._allocated is None:
+            return
+        if self._allocated - before > GROWTH * self._most_allocated > 0:
+            self._rest = 0
+        self._most_allocated = max(self._most_allocated, self._allocated - before)
 
     def rests(self) -> bool:
         """Whether the round that begins now should defer nothing."""
@@ -63,6 +81,12 @@ class Payoff:
         self._poor_rounds, self._rest = 0, REST
         events.log.info("the mode stops deferring in a block where that does not pay")
         return False
+
+
+def allocated_so_far() -> int:
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["allocated"]
 
 
 _PLACES = BoundedCache(1024)

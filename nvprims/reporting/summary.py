@@ -10,12 +10,16 @@ _MOST_CUTS = 4
 
 
 def unfused_lines(fallbacks: Iterable[Fallback]) -> list[str]:
-    """The calls that a change to the program, or a new ref, might fuse. The commonest come first."""
-    calls = Counter(_call(fallback) for fallback in fallbacks if not fallback.library)
-    if not calls:
+    """The calls that a change to the program, or a new ref, might fuse: a line for each cause, commonest first."""
+    causes: dict[str, list[str]] = {}
+    for fallback in fallbacks:
+        if not fallback.library:
+            causes.setdefault(_cause(fallback), []).append(fallback.operation)
+    if not causes:
         return []
-    heading = f"not fused: {count(calls.total(), 'call')}"
-    return [heading, *(f"  PyTorch runs {_times(call, number)}" for call, number in calls.most_common())]
+    heading = f"not fused: {count(sum(map(len, causes.values())), 'call')}"
+    ranked = sorted(causes.items(), key=lambda item: -len(item[1]))
+    return [heading, *(f"  PyTorch runs {tally(operations)}: {cause}" for cause, operations in ranked)]
 
 
 def half_lines(name: str, kernels: Sequence[Kernel], fallbacks: Sequence[Fallback]) -> list[str]:
@@ -62,9 +66,8 @@ def _kernel_lines(number: int, launches: Sequence[Kernel]) -> list[str]:
     ]
 
 
-def _call(fallback: Fallback) -> str:
-    where = f" ({fallback.location})" if fallback.location else ""
-    return f"{fallback.operation}: {fallback.reason}{where}"
+def _cause(fallback: Fallback) -> str:
+    return f"{fallback.reason} ({fallback.location})" if fallback.location else fallback.reason
 
 
 def _times(item: str, number: int) -> str:

@@ -86,16 +86,16 @@ def train(setup, way, layers, batches):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in module.parameters()]
 
 
-def split_at_buckets(device, executor):
+def split_at_buckets(name, device, executor):
     """Each layer fills a bucket, so Dynamo cuts the graph between them."""
     layers = Layers(nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600), nn.Tanh()).to(device)
     ours, theirs = (DDP(copy.deepcopy(layers), bucket_cap_mb=1) for _ in range(2))
-    way, x = Way("backend", executor), torch.randn(4, 600, device=device) + dist.get_rank()
+    way, x = Way(name, executor), torch.randn(4, 600, device=device) + dist.get_rank()
     for model in (way.wrap(ours), theirs):
         with way.block():
             model(x).mean().backward()
     assert_close(*[[p.grad for p in model.parameters()] for model in (ours, theirs)])
-    assert len(way.backward_kernels) > 1
+    assert sum(len(program.fallbacks) > 0 for program in way.reports[0].backward._programs) > 1
 
 
 def block_by_block(layers, batches, executor):
@@ -137,7 +137,8 @@ def worker(rank, size, rendezvous, device, sent):
             way, case = Way(name, executor), f"{setup.__name__} through the {name}"
             assert_close(train(setup, way, layers, batches), expected, msg=lambda text: f"{case}: {text}")  # noqa: B023
             assert way.backward_kernels, case
-    split_at_buckets(device, executor)
+    for name in ("backend", "mode"):
+        split_at_buckets(name, device, executor)
     block_by_block(layers, batches[0], executor)
     tensor_parallel(batches[0, 0], executor)
 

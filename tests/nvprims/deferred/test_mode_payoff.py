@@ -37,6 +37,15 @@ def test_a_block_is_tried_again_after_its_rest(monkeypatch):
     assert [rests(torch.zeros(4), 30) for _ in range(6)] == [False, False, False, True, True, False]
 
 
+def test_a_block_is_tried_again_once_it_allocates_much_more(monkeypatch):
+    allocated, seen = [0], []
+    monkeypatch.setattr(payoff, "allocated_so_far", lambda: sum(allocated))
+    for size in (10, 10, 10, 15, 100, 100):
+        seen.append(rests(torch.zeros(4), 30))
+        allocated.append(size)
+    assert seen == [False, False, False, True, True, False]
+
+
 def test_a_long_block_rests_and_tries_again_without_ending(monkeypatch, device):
     monkeypatch.setattr(interceptor, "LONGEST_ROUND", 20)
     monkeypatch.setattr(payoff, "REST", 1)

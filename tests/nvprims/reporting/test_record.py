@@ -32,7 +32,7 @@ def test_a_report_of_thirty_layers_is_short_and_begins_with_what_is_not_fused(de
         for _ in range(30):
             x = (x @ x).sin().cos()
     lines = str(mode.report).splitlines()
-    assert lines[:2] == ["not fused: 30 calls", "  PyTorch runs aten.cos.default: it is in skip_ops x30"]
+    assert lines[:2] == ["not fused: 30 calls", "  PyTorch runs aten.cos.default x30: it is in skip_ops"]
     assert "30 kernels (1 distinct)" in lines[2] and len(lines) < 12
 
 
