@@ -115,6 +115,8 @@ def _record(
         returned = fn(*args, **kwargs)
         if torch.is_grad_enabled() != tracking:
             recorder.refuse("the function leaves gradients switched on or off")
+    if recorder.took_length and not read_scalars:
+        raise Unproven("it takes the len() of a tensor whose size varies, which only Dynamo can keep symbolic")
     if any(list(map(id, old)) != list(map(id, new)) for old, new in zip(before, _contents(copies))):
         raise Unproven("the function changes a list or a dict that it is given")
     result = Result(returned, source, state, {id(copy): original for original, copy in copies.values()})

@@ -1,7 +1,7 @@
 """Chooses which sizes of a call are symbolic, and says where each call has their values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,13 @@ def _path(place: Place | None) -> Path:
     return (*_path(place.parent), str(id(place.value)) if place.step == CONSTANT else place.step)
 
 
+def _with_paths(path: Path, example: Any) -> Iterator[tuple[Path, Any]]:
+    """An argument may be a tuple, such as the indices that `torch.where(mask)` gives."""
+    yield path, example
+    for i, item in enumerate(example if isinstance(example, (tuple, list)) else ()):
+        yield from _with_paths((*path, f"{{}}[{i}]"), item)
+
+
 class Origin(NamedTuple):
     """Where a symbol's value is read: `step` is Python for it, with `{}` for the place."""
 
@@ -76,13 +83,13 @@ class SymbolicSizes:
         if dynamic is False or history.failure:
             return chosen
         positions: dict[Path, int] = {("args", f"{{}}[{i}]"): i for i in range(len(examples))}
+        by_path = dict(_with_paths(("args",), examples))
         for place in dict.fromkeys(state.places):
             value = place.value
             if type(value) is torch.Tensor and not place.twin:
                 path = _path(place)
-                example = examples[positions[path]] if path in positions else None
                 everything = bool(dynamic) and place.argument and not examples
-                chosen._add_tensor(place, history.note(path, value), example, everything)
+                chosen._add_tensor(place, history.note(path, value), by_path.get(path), everything)
             elif type(value) is int and examples and LEAST <= value <= MOST:
                 position = positions.get(_path(place))
                 if position is not None and isinstance(examples[position], torch.SymInt):

@@ -19,7 +19,7 @@ import prims
 from prims.graph import Node, Origin, ancestors
 from prims.library import LIBRARY_PRIMS
 from prims.prim import Kind, Prim, Spec, substitute
-from prims.sizes import Symbolic, Symbols
+from prims.sizes import Symbolic, Symbols, is_symbolic
 from prims.sizes.symint import to_torch
 from refs.core.dispatch import Dispatcher, by_ref
 from refs.core.value import Number, Untraceable, Value, convert_leaves
@@ -94,6 +94,7 @@ class Recorder(Tracer):
         self.like_eager = like_eager  # whether attention must run the very kernel that eager would choose
         self.symbolic_specs: dict[int, Spec] = {}  # of the caller's tensors whose sizes vary, by id
         self.has_symbols = False
+        self.took_length = False  # whether `len` has made a plain int of a symbolic size
         self.masks: dict[Node, bool | None] = {}  # what is known of each attention mask
         self.given: dict[int, Input] = {}  # the caller's tensors, by id
         self.refusal: str | None = None  # stays set even if the traced code catches the exception
@@ -403,6 +404,8 @@ class _Functions(TorchFunctionMode):
         kwargs = convert_leaves(kwargs, Tensor, swap) if kwargs else {}
         if wrappers:
             return func(*args, **kwargs)
+        if func is Tensor.__len__ and is_symbolic(args[0].value.shape[:1]):
+            recorder.took_length = True
         if func is Tensor.storage_offset:
             return to_torch(recorder.storage_offset(args[0].value))
         if func is torch.nn.functional.scaled_dot_product_attention and not recorder.like_eager:

@@ -104,6 +104,30 @@ def test_a_sliding_window_is_dropped_only_while_it_hides_nothing_but_the_future(
     assert seen == [(1, 0), (0, 0), (1, 1), (0, 1)]
 
 
+def traces_of(function, calls):
+    jitted, traces = nvprims.jit(function, executor="aten"), []
+    for args in calls:
+        with nvprims.record() as report:
+            torch.testing.assert_close(jitted(*args), function(*args))
+        traces.append(report.traces)
+    return traces
+
+
+def test_the_len_of_a_batch_stays_symbolic():
+    traces = traces_of(lambda x: x.view(len(x), -1).sum(0) / len(x), [[torch.rand(n, 2, 3)] for n in range(2, 9)])
+    assert not any(traces[3:])
+
+
+def test_a_count_of_routed_tokens_is_symbolic_from_the_first_call():
+    def route(x, gates):
+        token, choice = torch.where(gates > 0)
+        return torch.zeros_like(x).index_add_(0, token, x[token].tanh() * gates[token, choice, None])
+
+    calls = [(torch.rand(6, 4), count - 0.5 - torch.arange(12.0).view(6, 2)) for count in (5, 9, 3, 1, 0, 7, 0, 1)]
+    traces = traces_of(route, calls)
+    assert traces[1:3] + traces[5:] == [0] * 5  # counts of 0 and 1 have a trace each
+
+
 def test_autocast_comes_before_our_composition():
     def step(x):
         with torch.autocast("cpu"):
