@@ -15,9 +15,9 @@ import torch
 from nvprims import torch_hooks
 from nvprims.autograd.backward import of_result
 from nvprims.autograd.joint import Derivation, Joint
-from nvprims.autograd.replay import Graft, OnProxies, OnTensors, Retracer, play
+from nvprims.autograd.replay import FIRST_ORDER, Graft, OnProxies, OnTensors, Retracer, is_first_order, play
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import Call, Tape
+from nvprims.autograd.tape import Tape
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import Untraceable
@@ -76,14 +76,9 @@ class Replayer:
     def is_possible(self) -> bool:
         return not (self.lost or self.tape.obstacle)
 
-    def _refuse_if_first_order(self, request: Request) -> None:
-        """Dynamo traces a custom Function's backward with gradients off, so a second derivative would miss it."""
-        for step in self.tape.steps if request.create_graph else ():
-            if isinstance(step, Call) and step.grad_enabled and step.custom and torch_hooks.is_from_dynamo(step.custom):
-                raise Untraceable("torch.compile has captured a custom Function without the derivative of its backward")
-
     def trace(self, request: Request) -> TracedBackward:
-        self._refuse_if_first_order(request)
+        if request.create_graph and any(map(is_first_order, self.tape.steps)):
+            raise Untraceable(FIRST_ORDER)
         try:
             return self._trace(request)
         except Untraceable:
@@ -194,7 +189,6 @@ class Replayer:
         sizes: Sizes,
     ) -> dict[int, Any]:
         """For what cannot be traced or has to be seen: a formula that reads data, `vmap`, a tensor subclass, a mode."""
-        self._refuse_if_first_order(request)
         if self.lost:
             raise Untraceable("it needs the old value of an argument that it updates")
         player = OnTensors({node: saved[k] for node, k in self.available.items() if k in saved}, sizes)

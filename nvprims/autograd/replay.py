@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Tape, TapeRecorder, Use, is_unique
+from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Step, Tape, TapeRecorder, Use, is_unique
+from nvprims.torch_hooks import is_custom, is_from_dynamo
 from prims.graph import INPUT, Node, ancestors, interpret
 from prims.prim import Prim, substitute
 from prims.sizes import Symbolic
@@ -16,6 +17,8 @@ from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
 from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.proxy import Proxy, stand_in
 from refs.tracing.tracer import Storage, Traced
+
+FIRST_ORDER = "Dynamo has captured a custom Function without the derivative of its backward"
 
 
 class Graft(torch.autograd.Function):
@@ -29,6 +32,37 @@ class Graft(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple:  # type: ignore[override]
         return None, gradient
+
+
+class _FirstOrder(torch.autograd.Function):
+    """A gradient that depends on `sources` in a way that is not known."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return gradient.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple:  # type: ignore[override]
+        raise RuntimeError(f"a second derivative goes through a compiled function, and {FIRST_ORDER}. Call it eagerly.")
+
+
+def is_first_order(step: Step) -> bool:
+    """Dynamo traces a custom Function's backward with gradients off, so a second derivative would miss a term."""
+    return isinstance(step, Call) and step.grad_enabled and bool(step.custom and is_from_dynamo(step.custom))
+
+
+def _refuse_second_derivative(args: tuple, returned: Any) -> None:
+    inputs: list[torch.Tensor] = []
+    results: list[torch.Tensor] = []
+    convert_leaves(args, torch.Tensor, inputs.append)
+    convert_leaves(returned, torch.Tensor, results.append)
+
+    def mark(gradients: tuple, cotangents: tuple) -> tuple:
+        sources = [a for a in (*inputs, *cotangents) if a is not None and a.requires_grad]
+        return tuple([g if g is None else _FirstOrder.apply(g, *sources) for g in gradients])
+
+    for node in {result.grad_fn for result in results if is_custom(result.grad_fn)}:
+        node.register_hook(mark)  # type: ignore[union-attr]
 
 
 class Player(Protocol):
@@ -172,7 +206,10 @@ class OnTensors:
         if self._sizes:
             args, kwargs = convert_leaves((args, kwargs), SYMBOLIC_TYPES, self._plain)
         if not step.draws:
-            return _call(step, args, kwargs)
+            returned = _call(step, args, kwargs)
+            if is_first_order(step):
+                _refuse_second_derivative(args, returned)
+            return returned
         if step.custom:
             raise Untraceable("a custom Function draws random numbers")
         devices = {node.spec.device for node in step.nodes}

@@ -342,3 +342,11 @@ def test_a_custom_function_gives_its_own_second_derivative(device):
 def test_a_custom_function_that_dynamo_captured_refuses_a_second_derivative(device):
     with pytest.raises(RuntimeError, match="captured a custom Function"):
         penalty(Way("backend", "aten").wrap(lambda a: Scaled.apply(a * 2, 0.5).cos()), *leaves(device))
+
+
+def test_a_second_derivative_may_go_past_a_custom_function_that_dynamo_captured(device):
+    def use(f, a, b):
+        by_a, by_b = grad(f(a, b), [a, b], create_graph=True)
+        return by_a, grad(by_b.square().sum(), b)
+
+    agree(Way("backend", "aten"), device, lambda a, b: Scaled.apply(a, 0.5).sum() + b.sin().sum(), use)
