@@ -121,7 +121,39 @@ def dynamo_errors() -> tuple[type[Exception], ...]:
     return (torch._dynamo.exc.TorchDynamoException,)
 
 
-def break_at_missing_shape_rule(failure: BaseException | None) -> bool:
+def skip_failing_frames(compiled: Any, tell: Callable[[Any, Exception], None]) -> None:
+    """Makes what `torch.compile` returned leave to Python each frame on which Dynamo fails, and `tell` its code."""
+    converter = _callback_of(compiled)._torchdynamo_orig_backend
+    convert, expected = converter._inner_convert, torch._dynamo.exc
+
+    class Lenient:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(convert, name)
+
+        def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return convert(frame, *args, **kwargs)
+            except (expected.Unsupported, expected.UserError):
+                raise
+            except Exception as failure:
+                if _break_at_missing_shape_rule(failure):
+                    return self(frame, *args, **kwargs)
+                tell(frame.f_code, failure)
+                skip_frame(str(failure))
+
+    converter._inner_convert = Lenient()
+
+
+def _callback_of(compiled: Any) -> Any:
+    return dict(zip(compiled.__code__.co_freevars, compiled.__closure__))["callback"].cell_contents
+
+
+def forget_frames(code: Any) -> None:
+    """Makes Dynamo forget what it has made of this code, or that it skips it."""
+    _C._dynamo.eval_frame.reset_code(code)
+
+
+def _break_at_missing_shape_rule(failure: BaseException | None) -> bool:
     """If Dynamo failed as a custom operator has no shape rule, has it end its graphs at that operator from now on."""
     while failure is not None:
         frames = [frame for frame, _ in traceback.walk_tb(failure.__traceback__)]
@@ -141,10 +173,21 @@ def skip_frame(reason: str) -> NoReturn:
 
 def traced_code() -> list[Any]:
     """From a `guard_filter_fn`: the code of the frame that Dynamo is compiling, and of all that it has inlined."""
+    variables = _guard_builder_s_variables()
+    return [variables["f_code"], *variables["output_graph"].tracing_context.traced_code]
+
+
+def written_attributes() -> list[tuple[Any, str]]:
+    """From a `guard_filter_fn`: the object and the name of each attribute that the frame sets."""
+    writes = _guard_builder_s_variables()["output_graph"].side_effects.store_attr_mutations
+    return [(vars(owner).get("value"), name) for owner, names in writes.items() for name in names]
+
+
+def _guard_builder_s_variables() -> Any:
     frame: Any = sys._getframe()
     while "output_graph" not in frame.f_locals:
         frame = frame.f_back
-    return [frame.f_locals["f_code"], *frame.f_locals["output_graph"].tracing_context.traced_code]
+    return frame.f_locals
 
 
 def guarded_values(guards: Sequence[Any]) -> dict[str, Any]:
@@ -200,8 +243,7 @@ def unwrap_compiled(fn: Any) -> tuple[Any, Any, dict[str, Any]]:
     if frames and isinstance(fn, frames.OptimizedModule):
         original, callback = fn._orig_mod, fn.dynamo_ctx.callback
     elif frames and frames.innermost_fn(fn) is not fn and hasattr(fn, "get_compiler_config"):
-        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__))
-        original, callback = frames.innermost_fn(fn), cells["callback"].cell_contents
+        original, callback = frames.innermost_fn(fn), _callback_of(fn)
     else:
         return fn, None, {}
     backend = frames.innermost_backend(callback)

@@ -58,7 +58,7 @@ class BlindSpots:
             code for code in torch_hooks.traced_code() if not code.co_filename.startswith(torch_hooks.TORCH_FOLDER)
         ]
         names = {name for code in codes for name in code.co_names}
-        if reason := next(filter(None, (_misread(value, names) for value in values)), None):
+        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _new_member():
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
         for value in values:
@@ -162,6 +162,14 @@ def _misread(value: Any, names: set[str]) -> str | None:
         return "a dict whose keys are tensors"
     if isinstance(value, dict) and _is_users(kind.__getitem__):
         return "a dict that computes its items"
+    return None
+
+
+def _new_member() -> str | None:
+    """Instances and subclasses would go on seeing what they inherited before."""
+    for owner, name in torch_hooks.written_attributes():
+        if isinstance(owner, type) and name not in vars(owner):
+            return f"the attribute {name!r}, which {owner.__name__} is given"
     return None
 
 

@@ -7,7 +7,6 @@ through a code object of its own, and uses none of the room that a user's own `t
 import builtins
 import inspect
 import itertools
-import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +35,7 @@ _shared = BoundedCache(256)  # the layers of a model have one `forward`, and so 
 
 
 class NotCaptured(Exception):
-    """Dynamo failed before anything ran."""
+    """Dynamo cannot make one graph of a function. Nothing has run."""
 
 
 def _call(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -66,13 +65,16 @@ class Capture:
             self._run = torch.compile(
                 entry, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
             )
+            self._failed: list[types.CodeType] = []  # Python runs these, and so raises eager's error if there is one
+            if not self._whole:
+                torch_hooks.skip_failing_frames(self._run, self._note_failure)
             self._configure = torch_hooks.dynamo_settings(_SETTINGS)
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
         if self.blind_spots.is_stale():
             self._start()
-        outer = session.ran
+        outer, failures, refused = session.ran, len(self._failed), self.blind_spots.refused
         restore = self._configure()
         try:
             session.ran = ran
@@ -80,14 +82,26 @@ class Capture:
                 return self._run(fn, args, kwargs)
             with Leftovers(self._options):
                 return self._run(fn, args, kwargs)
-        except torch_hooks.dynamo_errors() as failure:
-            error = _unwrapped(failure, bool(ran))
-            if not (torch_hooks.break_at_missing_shape_rule(failure) and isinstance(error, NotCaptured)):
-                raise error from failure
+        except Exception as failure:
+            if self._whole and isinstance(failure, torch_hooks.dynamo_errors()):
+                raise NotCaptured(_first_line(failure)) from failure
+            if len(self._failed) > failures:  # the call was bad, and a good one deserves another attempt
+                for code in self._failed[failures:]:
+                    torch_hooks.forget_frames(code)
+                del self._failed[failures:]
+                self.blind_spots.refused = refused
+            raise
         finally:
             session.ran = outer
             restore()
-        return self(fn, args, kwargs, ran)
+
+    def _note_failure(self, code: types.CodeType, failure: Exception) -> None:
+        self._failed.append(code)
+        self.blind_spots.refused = f"Dynamo failed: {_first_line(failure)}"
+
+
+def _first_line(failure: Exception) -> str:
+    return str(failure).strip().partition("\n")[0] or type(failure).__name__
 
 
 def capture_for(fn: Any, options: Options) -> Capture:
@@ -96,20 +110,3 @@ def capture_for(fn: Any, options: Options) -> Capture:
     if key[0] is None:
         return Capture(options)
     return _shared.get(key) or _shared.store(key, Capture(options))
-
-
-def _unwrapped(failure: Exception, ran: bool) -> Exception:
-    """Dynamo wraps what a bad call raises. Eager's own error is had by running it, unless a part has run already."""
-    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(failure.__traceback__)]
-    entered = any(not name.startswith((torch_hooks.TORCH_FOLDER, __file__, "<")) for name in frames[: _depth(frames)])
-    if not ran and not entered:
-        return NotCaptured(str(failure).strip().partition("\n")[0])
-    cause = failure.__cause__ or failure.__context__
-    return (
-        type(cause)(*cause.args) if type(cause).__module__ == "builtins" and isinstance(cause, Exception) else failure
-    )
-
-
-def _depth(frames: list[str]) -> int:
-    """How many frames lie above Dynamo's compiler."""
-    return next((i for i, name in enumerate(frames) if name.endswith("convert_frame.py")), len(frames))

@@ -25,7 +25,7 @@ from nvprims.capture.allowed import Transparent
 from nvprims.capture.guards import MISS
 from nvprims.capture.places import NotYet, Unproven
 from nvprims.capture.trace import current_recorder
-from nvprims.function.dynamo import Capture, NotCaptured, capture_for
+from nvprims.function.dynamo import Capture, capture_for
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.recorder import is_plain
@@ -140,20 +140,13 @@ class Jitted(Entries, Transparent, Generic[P, R]):
             return self._run_eagerly(NOT_ON_GPU, args, kwargs, warns=True)
         self._capture = self._capture or capture_for(fn, self._options)
         graphs: list[Any] = []
-        try:
-            result = self._capture(fn, args, kwargs, graphs)
-        except NotCaptured as failure:
-            reason = f"{reason}, and Dynamo failed: {failure}"
-        else:
-            self._graphs = graphs
-            refused = self._capture.blind_spots.refused
-            if not graphs:
-                reason = refused or f"{reason}, and Dynamo captured no graph"
-                self._note_eager(reason, warns=True)
-            elif refused:
-                fallbacks.warn(Fallback(f"a part of {fallbacks.name_of(fn)}", refused), self._heard)
-            return result
-        return self._run_eagerly(reason, args, kwargs, warns=True)
+        result = self._capture(fn, args, kwargs, graphs)
+        self._graphs, refused = graphs, self._capture.blind_spots.refused
+        if not graphs:
+            self._note_eager(refused or f"{reason}, and Dynamo captured no graph", warns=True)
+        elif refused:
+            fallbacks.warn(Fallback(f"a part of {fallbacks.name_of(fn)}", refused), self._heard)
+        return result
 
     def _run_eagerly(self, reason: str, args: Any, kwargs: Any, warns: bool) -> Any:
         if self._options.strict and warns:

@@ -37,8 +37,8 @@ def rehearse(fn: Any, args: tuple, kwargs: dict[str, Any], options: Options) -> 
     except NotCaptured:
         try:  # a later graph is found only by running the earlier ones, and the Python between them
             rehearsal = _through_dynamo(*_copies(fn, args, kwargs), options, whole=False)
-        except NotCaptured as failure:
-            return _refused(fn, f"{reason}, and Dynamo failed: {failure}")
+        except Exception as failure:
+            return _refused(fn, f"{reason}, and a trial call raised {type(failure).__name__}: {failure}")
     return rehearsal if rehearsal.traces else _refused(fn, reason)
 
 

@@ -66,7 +66,7 @@ HOLDERS = {
     "mutable default": Holder("def @(seen=[]):\n seen.append(1); return len(seen)", "@()", (), ("@()",)),
     "code": Holder("def @(): return 1", "@()", (), ("@.__code__ = (lambda: $).__code__",)),
     "function attribute": assignable("def @(): pass\n@.k = 1", "@.k"),
-    "partial": Holder("@ = functools.partial(lambda a, k: a + k, 1, k=1)", "@()", (), ("@.keywords['k'] = $", "@ = functools.partial(max, 0, $)")),
+    "partial": Holder("@ = functools.partial(lambda a, k: a + k, 1, k=1)", "@()", (), ("@.keywords['k'] = $", "@ = functools.partial(lambda a, k=0: a - k, $)")),
     "property": Holder("class C@:\n k = 1\n @property\n def p(self): return self.k + 1\n@ = C@()", "@.p", ("@.k = $",), ("C@.p = property(lambda self: $)",)),
     "method": Holder("class C@:\n def m(self): return 1\n@ = C@()", "@.m()", (), ("C@.m = lambda self: $", "@.m = lambda: $", "vars(@).pop('m', 0)")),
     "static method": Holder("class @:\n @staticmethod\n def m(): return 1", "@.m()", (), ("@.m = staticmethod(lambda: $)",)),

@@ -271,3 +271,37 @@ def test_on_the_cpu_the_default_executor_calls_pytorch_s_own_operators(wrap):
         y = fast(x)
     assert torch.equal(y, fn(x)) and y.grad_fn.name() == "SoftmaxBackward0"
     assert report.traces == 0 and "not on a GPU" in report.fallbacks[0].reason
+
+
+def test_a_bad_call_after_a_graph_break_raises_eager_s_error_and_repeats_no_write(x):
+    calls = []
+
+    def fn(a, b):
+        calls.append(len(calls))
+        a = a * 2 if a.sum() > 0 else -a
+        calls.append(None)
+        return (a + b).tanh()
+
+    fast = jit(fn)
+    with pytest.raises(RuntimeError, match="must match the size") as caught:
+        fast(x, x.t())
+    assert caught.type is RuntimeError and calls == [0, None]
+    assert_close(fast(x, x), fn(x, x))
+    assert any("tanh" in str(graph) for graph in fast.report.graphs)
+
+
+def test_a_frame_on_which_dynamo_fails_runs_eagerly_and_warns(x, monkeypatch):
+    def fn(a):
+        a = a * 2 if a.sum() > 0 else -a
+        return a.erf()
+
+    def failing(self, tx, name, *args):
+        assert name != "erf", "a bug of Dynamo's"
+        return original(self, tx, name, *args)
+
+    from torch._dynamo.variables import TensorVariable
+
+    original = TensorVariable.call_method
+    monkeypatch.setattr(TensorVariable, "call_method", failing)
+    with pytest.warns(UserWarning, match="a part of .* Dynamo failed: a bug"):
+        assert_close(jit(fn)(x), fn(x))
