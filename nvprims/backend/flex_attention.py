@@ -20,7 +20,8 @@ _calls = BoundedCache(64)  # by the text of the user's two functions, so that a 
 
 def flex_attention_call(node: Node, graph: GraphModule, backend: str = "inductor") -> Callable[..., tuple]:
     """A function that takes the operator's arguments."""
-    score, mask = (getattr(graph, each.target) for each in (node.args[3], node.args[4][-1]))  # type: ignore[index, union-attr]
+    args: Any = node.args
+    score, mask = (getattr(graph, each.target) for each in (args[3], args[4][-1]))
     used = {user.args[1] for user in node.users if user.users}
     statistics = 1 in used, 2 in used
     holds_tensors = any(module.graph.find_nodes(op="get_attr") for module in (score, mask))
@@ -38,7 +39,7 @@ def _compile(score: GraphModule, mask: GraphModule, with_lse: bool, with_max: bo
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention  # it imports Dynamo
 
     def attend(
-        q: Any, k: Any, v: Any, blocks: tuple, scale: float, options: dict, for_score: tuple, for_mask: tuple
+        q: Any, k: Any, v: Any, blocks: tuple, scale: float, options: Any, for_score: tuple, for_mask: tuple
     ) -> tuple:
         block_mask = BlockMask(
             blocks[:2],
@@ -55,7 +56,7 @@ def _compile(score: GraphModule, mask: GraphModule, with_lse: bool, with_max: bo
             block_mask,
             scale,
             enable_gqa=q.shape[1] != k.shape[1],
-            kernel_options=options,  # type: ignore[arg-type]
+            kernel_options=options,
             return_aux=AuxRequest(lse=with_lse, max_scores=with_max),
         )
         unit = 1.0 if options.get("BACKEND") == "FLASH" else math.log(2)  # the operator gives logarithms to base 2

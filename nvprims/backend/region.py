@@ -184,7 +184,7 @@ class Region:
             fallbacks.warn(Fallback("all of the captured graph", left[0].reason, left[0].location), self._heard)
 
     def _step(self, stretch: Stretch) -> Step:
-        inside, outside = dict.fromkeys(stretch.nodes), {}
+        inside, outside = dict.fromkeys(stretch.nodes), dict[Node, None]()
         pending = list(stretch.nodes)
         for node in pending:
             for operand in node.all_input_nodes:
@@ -238,7 +238,7 @@ def _is_control_flow(node: Node) -> bool:
 
 
 def _bodies(node: Node, graph: GraphModule) -> dict[Node, GraphModule]:
-    held = {each: operator.attrgetter(each.target)(graph) for each in node.all_input_nodes if each.op == "get_attr"}
+    held = {each: operator.attrgetter(str(each.target))(graph) for each in node.all_input_nodes if each.op == "get_attr"}
     return {each: body for each, body in held.items() if isinstance(body, GraphModule)}
 
 

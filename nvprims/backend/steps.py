@@ -64,7 +64,7 @@ class Piece(Entries):
 
     def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
         with compiling():
-            call = self.captured, tuple(values), {}
+            call: Any = self.captured, tuple(values), {}
             compiled = self._or_cut(values, lambda: compile_call(*call, self._options, True, rehearsal.traces.append))
         rehearsal.reports.append(compiled.report)
         return lambda: compiled.entry(*call)

@@ -167,7 +167,7 @@ class Objects:
 
     def instance(self, place: Place) -> None:
         value, kind = place.value, type(place.value)
-        if isinstance(value, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():
+        if isinstance(value, nn.modules.lazy.LazyModuleMixin) and value.has_uninitialized_params():  # type: ignore[misc]
             raise NotYet(f"a {kind.__name__} has yet to make its parameters")
         place.require("type({0}) is {1}", kind)
         if isinstance(value, torch.fx.GraphModule):

@@ -49,7 +49,7 @@ def rebuilding(target: Any, options: Options) -> tuple:
     return import_module("nvprims").jit, (target, *settings)
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     """What about an argument may decide whether the quick path can take a call."""
     if isinstance(value, torch.Tensor):
         return is_plain(value)

@@ -94,7 +94,7 @@ class _Alone(Entries):
             originals[id(alias)] = tensor
             return alias
 
-        call = self._op, *convert_leaves((args, kwargs), torch.Tensor, detached), None
+        call: Any = self._op, *convert_leaves((args, kwargs), torch.Tensor, detached), None
         try:
             result = self._run_cached(*call)
             result = self._run_new(*call) if result is MISS else result

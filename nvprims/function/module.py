@@ -5,8 +5,8 @@ together, as a lazy module, a parametrisation or FSDP makes a module do.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -67,12 +67,12 @@ class JittedModule(Transparent, torch.nn.Module):
 
 
 @functools.lru_cache(maxsize=256)
-def _jitted_class(kind: type) -> type:
+def _jitted_class(kind: Any) -> type:
     return type(kind)(kind.__name__, (JittedModule, kind), {"__slots__": (), "__module__": kind.__module__})
 
 
 def wrap_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
-    wrapper: Any = object.__new__(_jitted_class(type(module)))
+    wrapper: Any = object.__new__(_jitted_class(cast(Hashable, type(module))))
     _set(wrapper, "__dict__", module.__dict__)
     _set(wrapper, "_original", module)
     _set(wrapper, "_in_front", None)
@@ -86,6 +86,6 @@ def _source_of(module: torch.nn.Module) -> Any:
 
 def _follow_original(wrapper: Any, options: Options) -> None:
     original = wrapper._original
-    _set_class(wrapper, _jitted_class(type(original)))
+    _set_class(wrapper, _jitted_class(cast(Hashable, type(original))))
     _set(wrapper, "_source", _source_of(original))
     _set(wrapper, "_forward", Jitted(original.forward, options))

@@ -349,7 +349,7 @@ class _Operators(Dispatcher):
         if op.namespace == "profiler" or tensors_are_fake() or any(map(is_fake, types)):
             return op(*args, **(kwargs or {}))
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            tensors: list[Tensor] = []
+            tensors: list[torch.Tensor] = []
             convert_leaves((args, kwargs or {}), Tensor, tensors.append)
             with torch._C.DisableTorchFunction():
                 if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
