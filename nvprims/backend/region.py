@@ -64,7 +64,7 @@ class Region:
         self._on_host = needs_gpu(options) and not any(map(nodes.is_on_gpu, everything))
         self.unused = [i for i, node in enumerate(self._placeholders) if not node.users]
         eager = {node: reason for node in self._body if (reason := _reason_to_cut(node, graph)) is not None}
-        if eager or any(nodes.stream_of(node) is not None for node in self._body):
+        if eager or _leaves_grad_mode(self._body) or any(nodes.stream_of(node) is not None for node in self._body):
             self._replace(0, cutting.cut(self._body, eager))
         else:
             inputs = [*self._placeholders, *self._held]
@@ -160,6 +160,8 @@ class Region:
             working = [node for node in body if node not in joined and not _is_mere_helper(node)]
             if refusal.node in body:
                 stretches = cutting.cut(body, {refusal.node: refusal.reason})
+            elif refusal.after in body[:-1]:
+                stretches = cutting.cut(body, {}, before=body[body.index(refusal.after) + 1])
             elif len(working) > 1:
                 stretches = cutting.cut(body, {}, before=working[len(working) // 2])
             else:
@@ -230,6 +232,12 @@ def _is_mere_helper(node: Node) -> bool:
     return nodes.is_helper(node) and nodes.transform_depth_change(node) <= 0
 
 
+def _leaves_grad_mode(body: Sequence[Node]) -> bool:
+    """Whether the nodes end with another grad mode than the present one, which Dynamo guards."""
+    settings = [node.args[0] for node in body if nodes.name_of(node) == "_set_grad_enabled"]
+    return bool(settings) and settings[-1] != torch.is_grad_enabled()
+
+
 def _is_control_flow(node: Node) -> bool:
     """Whether `control_flow.py` can run it. A loop over no rows has results of no known shape."""
     if not torch_hooks.is_higher_order(node.target) or nodes.name_of(node) not in LOOPS_AND_BRANCHES:
@@ -238,7 +246,9 @@ def _is_control_flow(node: Node) -> bool:
 
 
 def _bodies(node: Node, graph: GraphModule) -> dict[Node, GraphModule]:
-    held = {each: operator.attrgetter(str(each.target))(graph) for each in node.all_input_nodes if each.op == "get_attr"}
+    held = {
+        each: operator.attrgetter(str(each.target))(graph) for each in node.all_input_nodes if each.op == "get_attr"
+    }
     return {each: body for each, body in held.items() if isinstance(body, GraphModule)}
 
 

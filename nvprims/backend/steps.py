@@ -40,9 +40,9 @@ class Step(Protocol):
 class MustCut(Exception):
     """A piece cannot be traced as it is. Nothing of it has run."""
 
-    def __init__(self, node: Node | None, reason: str) -> None:
-        """`node` is None if no one node is to blame."""
-        self.node, self.reason = node, reason
+    def __init__(self, node: Node | None, reason: str, after: Node | None = None) -> None:
+        """`node` is None if no one node is to blame. It may then be enough to end the piece `after` a node."""
+        self.node, self.reason, self.after = node, reason, after
 
 
 class Piece(Entries):

@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node
 
 from executors.options import Options
 from nvprims import torch_hooks
+from nvprims.autograd.flow import flow_of
 from nvprims.backend import nodes
 from nvprims.backend.captured import Captured
 from nvprims.backend.session import Rehearsal
@@ -111,6 +113,7 @@ class _Plain:
         self.given, self._captured = given, captured
         self.gradients = gradients  # a guess, until a trace has corrected it
         self.corrected = False
+        self.feeder: Node | None = None  # a result after which the stretch has to end
         self.returns: list[dict[int, _Returned | int]] = []  # for each trace; an int names an input
 
     @property
@@ -129,6 +132,7 @@ class _Plain:
         results = list(self._captured(*inputs))
         if any(each.grad_fn is not before[i][0] for i, each in wrappers.items()):
             raise Untraceable("a tensor subclass that needs a gradient is updated in place")
+        self._check_feeders(results)
         updated = tuple([i for i, each in wrappers.items() if torch_hooks.version(each) != before[i][1]])
         positions, returns = {id(each): i for i, each in wrappers.items()}, {}
         for k, result in enumerate(results):
@@ -140,6 +144,17 @@ class _Plain:
                 raise Untraceable("several tensor subclasses are one result")
         self.returns.append(returns)  # type: ignore[arg-type]
         return len(self.returns) - 1, updated, results
+
+    def _check_feeders(self, results: list[Any]) -> None:
+        """The user's wrapper is made after the call, so no gradient of another of its results could pass through it."""
+        last = self._captured.body[-1]
+        sources: Any = last.args[0] if last.op == "output" else self.outputs
+        tracked = [k for k, result in enumerate(results) if getattr(result, "grad_fn", None) is not None]
+        for k in (tracked[j] for j in flow_of([results[k] for k in tracked]).feeders):
+            is_returned = any(user.op == "output" for user in sources[k].users)
+            if is_wrapper(results[k]) and is_returned and sources[k] in self._captured.body:
+                self.feeder = sources[k]
+                raise Untraceable("a result is of a tensor subclass, and another is computed from it")
 
     def _wrapped(self, i: int, form: Form, requires_grad: bool, rest: Any) -> torch.Tensor:
         values = [next(rest) for _ in inners_of(form)]
@@ -225,7 +240,8 @@ class Unwrapping:
                     plain += _Carry.apply(variant.plain.gradients[i], variant.blanks[i], values[i])
             try:
                 return call(variant.piece, plain), variant
-            except MustCut:
+            except MustCut as refusal:
+                refusal.after = variant.plain.feeder
                 if not (variant.plain.corrected and attempts_left):
                     raise
             variant = self._keep(given, variant.plain.gradients)

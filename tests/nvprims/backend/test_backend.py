@@ -193,3 +193,11 @@ def test_identical_layers_compile_once(device, executor, reports):
         compiled(stack, executor, dynamic=False)(x, list(weights[:depth])).sum().backward()
     few, many = ({kernel.source for kernel in report.kernels} for report in reports)
     assert many == few and len(reports[-1].kernels) > 2 * len(many)
+
+
+def test_grad_mode_stays_as_the_function_leaves_it(reports):
+    fast = compiled(lambda x: (torch.set_grad_enabled(False), x * 2)[1])
+    for _ in range(2):
+        with torch.enable_grad():
+            assert not fast(torch.ones(2, requires_grad=True)).requires_grad and not torch.is_grad_enabled()
+    assert len(reports) == 1

@@ -42,10 +42,11 @@ def test_a_subclass_goes_in_and_out_with_its_gradient(name, device, executor):
         x, scale = pair(device, True), torch.full((8,), 2.0, device=device)
         with way.block():
             y, total, same = run(x, scale)
+            y.retain_grad()
             (y.sum() + total.sin().sum()).backward()
             run(x, scale)[1].sum().backward()
         assert same is x
-        rows.append([(each.a, each.b) for each in (y, total, x.grad)])
+        rows.append([(each.a, each.b) for each in (y, total, x.grad, y.grad)])
     assert_close(*rows)
     assert "tanh_backward" in operations(way.backward_kernels)
 
