@@ -46,13 +46,18 @@ def overwritten(a, b):
     return y.sin_()
 
 
+def snapped(a):
+    """On a grid, so that a last bit does not decide a tie. The gradient passes through."""
+    return (a.detach() * 2**20).round() / 2**20 + (a - a.detach())
+
+
 def without_grad(a):
     with torch.no_grad():
         return a.cos()
 
 
 NAMES = {"torch": torch, "F": F, "checkpoint": checkpoint} | {
-    each.__name__: each for each in (Cube, Pair, overwritten, without_grad)
+    each.__name__: each for each in (Cube, Pair, overwritten, snapped, without_grad)
 }
 FORMULAS = [
     "{a} + {b}", "{a} * {b}", "{a} - 2 * {b}", "{a}.sin()", "{a}.tanh()", "{a}.sigmoid()", "{a}.relu()", "F.silu({a})",
@@ -61,7 +66,7 @@ FORMULAS = [
     "{a}.max(1, keepdim=True).values * {b}", "{a}.std(0) + {b}", "{a}[[2, 0, 0, 1]]", "{a}.detach() * {b}",
     "{a}.round() + {b}", "torch.cat({a}.chunk(2)[::-1])", "torch.where({a} > 0, {b}, 0.5)", "Cube.apply({a}, 0.25)",
     "Pair.apply({a})[0]", "overwritten({a}, {b})", "without_grad({a}) * {b}",
-    "{a}.logsumexp(0) - {b}", "{a}.norm(dim=1) * {b}", "{a}.sort(1).values", "{a}.sign() * {b}",
+    "{a}.logsumexp(0) - {b}", "{a}.norm(dim=1) * {b}", "snapped({a}).sort(1).values", "{a}.sign() * {b}",
     "F.cross_entropy({a}, {b}.detach().round().argmax(1), reduction='none') + {b}",
     "{a}.index_add(0, torch.arange(4, device={a}.device) // 2, {b})",
     "checkpoint(lambda u, v: (u * v).sin(), {a}, {b}, use_reentrant=False)",
