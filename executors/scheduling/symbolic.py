@@ -1,6 +1,7 @@
 """Makes a schedule that was chosen for the present sizes hold for all values of the symbolic ones.
 
 Only the grid grows with the sizes. What a block does stays as chosen, so no threshold of the heuristics is a guard.
+A sum is, once it has grown so long that each thread would add up too many terms in a row and lose accuracy.
 """
 
 from dataclasses import replace
@@ -10,17 +11,28 @@ from executors.scheduling.problem import Problem
 from executors.scheduling.schedule import Hold, Schedule
 from prims.sizes import assume_le, ceil_div, hint, is_symbolic
 
+_GROWTH = 8  # of a sum's length, that its threads still add up about as accurately
+_FEW_TERMS = 64  # that any thread may add up in a row
+
 
 def for_any_size(schedule: Schedule, problem: Problem, is_tiled: bool) -> Schedule:
     """`is_tiled` says that the blocks along a row share nothing, so that there may be any number of them."""
     if is_symbolic(problem.width):
         schedule = _for_any_width(schedule, problem.width, is_tiled)
-    # Column sums have a row of their workspace for each block, so those blocks stay as many, and loop.
-    if is_symbolic(problem.rows) and Coverage.COLUMN not in problem.coverages:
-        rows, at_once = problem.rows // schedule.pack, schedule.threads_y * schedule.unroll
-        trips = ceil_div(hint(rows), at_once * schedule.row_blocks)
-        schedule = replace(schedule, row_blocks=ceil_div(rows, at_once * trips))
-    return schedule
+        if not is_tiled and (problem.reductions or problem.coverages or problem.scans):
+            _bound_sum(problem.width, schedule.threads_x * schedule.vector * schedule.parts)
+    if not is_symbolic(problem.rows):
+        return schedule
+    if Coverage.COLUMN in problem.coverages:  # each block has a row of the workspace, so they stay as many, and loop
+        _bound_sum(problem.rows, schedule.threads_y * schedule.row_blocks * schedule.pack)
+        return schedule
+    rows, at_once = problem.rows // schedule.pack, schedule.threads_y * schedule.unroll
+    trips = ceil_div(hint(rows), at_once * schedule.row_blocks)
+    return replace(schedule, row_blocks=ceil_div(rows, at_once * trips))
+
+
+def _bound_sum(length: int, accumulators: int) -> None:
+    assume_le(length, max(_GROWTH * hint(length), _FEW_TERMS * accumulators))
 
 
 def _for_any_width(schedule: Schedule, width: int, is_tiled: bool) -> Schedule:

@@ -84,10 +84,12 @@ class Entries:
         self._latest, self._report = miss, report
 
     def _keep(self, signature: Hashable, compiled: Compiled) -> None:
-        most = MOST_GENERAL if compiled.is_general else MOST_VARIANTS
-        self._entries.store(signature, [compiled, *self._entries.pop(signature, ())][:most])
-        self._latest = self._newest = compiled.entry
-        self._report = compiled.report
+        """General entries may overlap, so the oldest goes first, and a new one takes no shape from another."""
+        earlier = self._entries.pop(signature, ())
+        entries = [*earlier, compiled][-MOST_GENERAL:] if compiled.is_general else [compiled, *earlier][:MOST_VARIANTS]
+        self._entries.store(signature, entries)
+        self._latest = compiled.entry if compiled is entries[0] else miss
+        self._newest, self._report = compiled.entry, compiled.report
 
     def _warn_if_unsteady(self, fn: Any, args: tuple, kwargs: dict) -> None:
         """Once for each cause of many traces."""
