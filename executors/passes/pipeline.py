@@ -1,4 +1,7 @@
-"""Every rewrite of a graph, in the order in which they run. A new pass is a file in this folder and a line here."""
+"""Every rewrite of a graph, in the order in which they run. A new pass is a file in this folder and a line here.
+
+Two stages come between steps 1 and 2: the partition of a training graph, and the regions of `executors/products/`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
