@@ -66,7 +66,7 @@ def pretrained(device):
         pytest.skip(f"the model cannot be downloaded: {failure}")
 
 
-@pytest.mark.parametrize("way", ["backend", "mode"], indirect=True)
+@pytest.mark.parametrize("way", ["mode"], indirect=True)  # test_generate_example.py has the backend
 def test_a_pretrained_model_generates_eager_s_tokens(way, pretrained, device):
     prompt, model = torch.tensor([[464, 3139, 286, 4881, 318]], device=device), copy.copy(pretrained)
     settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}

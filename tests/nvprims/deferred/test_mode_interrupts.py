@@ -13,6 +13,14 @@ from nvprims.calls import cache
 from nvprims.deferred import batch, patches, queue
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with the signal ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def patchable():
     owners = (torch.Tensor, torch.nn.Module, threading.Thread, torch.autograd)
     return (
