@@ -25,11 +25,30 @@ import torch  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from workloads import RANDOM, WORKLOADS, Tensors  # noqa: E402
 
+
+def with_symbolic_batch(fn: Callable) -> Callable:
+    """The batch is the first dim of the largest argument, and of all matrices whose first dim is as long."""
+    jitted = importlib.import_module("nvprims").jit(fn)
+
+    def run(*args):
+        batch = max(args, key=torch.numel).shape[0]
+        for x in args:
+            if x.ndim > 1 and x.shape[0] == batch:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        return jitted(*args)
+
+    return run
+
+
 ENGINES: dict[str, Callable] = {
     "eager": lambda fn: fn,
     "inductor": lambda fn: torch.compile(fn, dynamic=False),
     "tuned": lambda fn: torch.compile(fn, dynamic=False, mode="max-autotune-no-cudagraphs"),
     "nvprims": lambda fn: importlib.import_module("nvprims").jit(fn),
+}
+SYMBOLIC: dict[str, Callable] = {  # only when asked for
+    "batch": with_symbolic_batch,
+    "dynamic": lambda fn: importlib.import_module("nvprims").jit(fn, dynamic=True),
 }
 
 
@@ -98,7 +117,7 @@ def measure(name: str, engines: list[str]) -> dict:
     row: dict = {"floor_us": floor_us(least_bytes(fn, args, cotangents))}
     for engine in engines:
         torch.compiler.reset()
-        compiled, own = ENGINES[engine](fn), copies(args)
+        compiled, own = (ENGINES | SYMBOLIC)[engine](fn), copies(args)
         try:
             began = time.perf_counter()
             results = step(compiled, own, cotangents)
@@ -114,7 +133,7 @@ def measure(name: str, engines: list[str]) -> dict:
 def call_overhead_us(engine: str) -> float:
     """Wall time of one call on tensors so small that the host is the bottleneck."""
     x, w = torch.randn(8, 256, device="cuda"), torch.randn(256, device="cuda")
-    fn = ENGINES[engine](lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w)
+    fn = (ENGINES | SYMBOLIC)[engine](lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * w)
     times = []
     for _ in range(7):
         torch.cuda.synchronize()
