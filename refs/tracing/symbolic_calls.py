@@ -58,6 +58,15 @@ def _linspace(record: Record, start: Any, end: Any, steps: Any, **options: Any) 
     return record(aten.linspace.default, (start, end, steps), options | {"device": device})
 
 
+def _binary_cross_entropy(record: Record, input: Any, target: Any, weight: Any = None, **settings: Any) -> Any:
+    reductions, reduction = ("none", "mean", "sum"), settings.pop("reduction", "mean")
+    if weight is None or reduction not in reductions or any(value is not None for value in settings.values()):
+        return NotImplemented
+    if input.shape != target.shape:
+        return NotImplemented
+    return aten.binary_cross_entropy(input, target, weight.expand(target.shape), reductions.index(reduction))
+
+
 _IDLE_SETTINGS = {"stride": None, "padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
 
 
@@ -70,9 +79,10 @@ def _pool(adaptive: Any, rank: int, record: Record, input: Any, kernel_size: Any
     return adaptive(input, 1)
 
 
-# Functions whose argument parser would make a symbolic size plain. Each may answer NotImplemented.
+# Functions that would make a symbolic size plain before any operator is called. Each may answer NotImplemented.
 BEFORE_PARSING: dict[Any, Callable[..., Any]] = {
     torch.linspace: _linspace,
+    functional.binary_cross_entropy: _binary_cross_entropy,
     **{
         getattr(functional, name): partial(_pool, getattr(functional, f"adaptive_{name}"), rank)
         for rank in (1, 2, 3)

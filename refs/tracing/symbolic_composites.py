@@ -21,6 +21,7 @@ from refs.tracing.proxy import Proxy
 from refs.tracing.torch_hooks import overrides
 
 aten = torch.ops.aten
+_NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reductions
 Native = Callable[..., Any]
 
 
@@ -101,6 +102,22 @@ def _take_along_dim(native: Native, input: Tensor, indices: Tensor, dim: int | N
     return input.gather(dim, indices.where(indices >= 0, indices + input.shape[dim]))
 
 
+def _cross_entropy(native: Native, input: Tensor, target: Tensor, *settings: Any) -> Tensor:
+    """Only torch's composition for a target of probabilities takes plain sizes."""
+    weight, reduction, ignore_index, smoothing = *settings, *(None, _MEAN, -100, 0.0)[len(settings) :]
+    is_soft = input.ndim == target.ndim > 1 and target.is_floating_point() and input.shape == target.shape
+    if not is_soft or ignore_index >= 0 or smoothing > 1 or (weight is not None and weight.shape != input.shape[1:2]):
+        return native(input, target, *settings)
+    if smoothing > 0:
+        target = target * (1 - smoothing) + smoothing / input.shape[1]
+    terms = input.log_softmax(1, input.dtype) * target
+    if weight is not None:
+        terms = terms * weight.view(-1, *[1] * (input.ndim - 2))
+    if reduction == _NONE:
+        return -terms.sum(1)
+    return -terms.sum() / (input.numel() // input.shape[1]) if reduction == _MEAN else -terms.sum()
+
+
 def _trace(native: Native, input: Tensor) -> Tensor:
     return input.diagonal().sum() if input.ndim == 2 and input.is_floating_point() else native(input)
 
@@ -116,6 +133,7 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.gru_cell.default: _gru_cell,
     aten.max_pool1d.default: _max_pool1d,
     aten.take_along_dim.default: _take_along_dim,
+    aten.cross_entropy_loss.default: _cross_entropy,
     aten.trace.default: _trace,
     **{op.vec: functools.partial(_upsample, op.default) for op in map(aten.__getattr__, _UPSAMPLING.split())},
 }

@@ -46,6 +46,9 @@ ON_SEQUENCES = {
     "linspace": lambda x: x.mT * torch.linspace(0, x.shape[1] - 1, x.shape[1], dtype=x.dtype),
     "repeat": lambda x: x[0, 0].repeat(*x.shape[:2], 1) * x,
     "a band": lambda x: (x @ x.mT).tril(12).triu(-12),
+    "soft targets": lambda x: F.cross_entropy(x.mT, x.mT.cos().softmax(1), x[0, 0].detach().abs(), label_smoothing=0.1),
+    "soft targets, unreduced": lambda x: F.cross_entropy(x, x.cos().softmax(1), reduction="none"),
+    "weighted binary loss": lambda x: F.binary_cross_entropy(x.sigmoid(), x.detach().cos().abs(), x[0].detach().abs()),
     "topk": lambda x: x.topk(3, 1)[0],
     "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x, 2 * x.shape[1], 1) * 2, dim=1),
 }
@@ -89,6 +92,32 @@ def test_images(name):
     check(ON_IMAGES[name], [(batch, 2, batch + 7, length) for batch, length in SIZES])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["causal", "padded", "learned bias", "padded with shared heads"])
+def test_attention_takes_any_length(kind):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def attend(query, key, bias):
+        mask = {"causal": None, "learned bias": bias}.get(kind, bias[:, :1, :1] > -1)
+        return F.scaled_dot_product_attention(
+            query, key, key, mask, is_causal=mask is None, enable_gqa="shared" in kind
+        )
+
+    jitted = nvprims.jit(attend, executor="nvprims" if device == "cuda" else "aten", dynamic=True)
+    for number, (batch, length) in enumerate(SIZES):
+        shapes = (batch, 4, length, 32), (batch, 2 if "shared" in kind else 4, length, 32), (batch, 4, length, length)
+        args = [torch.randn(shape, dtype=torch.float16, device=device, requires_grad=True) for shape in shapes]
+        with nvprims.record() as report:
+            result = jitted(*args)
+            gradients = torch.autograd.grad(result.sum(), args, materialize_grads=True)
+        expected = attend(*args)
+        torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)
+        wanted = torch.autograd.grad(expected.sum(), args, materialize_grads=True)
+        torch.testing.assert_close(gradients, wanted, atol=3e-2, rtol=1e-2)
+        assert report.traces == (number == 0)
+        assert not any("cudnn" in fallback.operation for fallback in report.fallbacks)
+
+
 def test_a_sliding_window_is_dropped_only_while_it_hides_nothing_but_the_future():
     def attend(x):
         position = torch.arange(x.shape[2])
@@ -126,6 +155,11 @@ def test_a_count_of_routed_tokens_is_symbolic_from_the_first_call():
     calls = [(torch.rand(6, 4), count - 0.5 - torch.arange(12.0).view(6, 2)) for count in (5, 9, 3, 1, 0, 7, 0, 1)]
     traces = traces_of(route, calls)
     assert traces[1:3] + traces[5:] == [0] * 5  # counts of 0 and 1 have a trace each
+
+
+@pytest.mark.parametrize("name", ["max pooling", "adaptive average pooling", "bilinear by a factor"])
+def test_kernels_on_images(name):
+    check(ON_IMAGES[name], [(batch, 2, batch + 7, length) for batch, length in SIZES], "emulator")
 
 
 def test_autocast_comes_before_our_composition():
