@@ -2,8 +2,8 @@
 
 `python -m tests.conformance.resized [REGEX] [EXECUTOR]` lists the operators that are wrong, or are traced again.
 
-A sample grows by repeating its values, which can make a matrix singular, offsets invalid or a sum cancel. So a call
-that differs from eager is compiled again with fixed sizes, and listed apart if it differs then too.
+A sample grows by repeating its values, which can make a matrix singular or a sum cancel. So a call that differs from
+eager is compiled again with fixed sizes, and listed apart if it differs then too.
 """
 
 import re
@@ -41,6 +41,12 @@ def grown(tensor, growth):
     return result.clone().requires_grad_(tensor.requires_grad)
 
 
+def can_grow(call):
+    """Repeated offsets and lengths would be invalid, and some of eager's kernels then write out of bounds."""
+    is_ragged = any(isinstance(call.kwargs.get(name), torch.Tensor) for name in ("offsets", "lengths"))
+    return bool(call.tensors()) and all(map(is_dense, call.tensors())) and not is_ragged
+
+
 def check(op, device, executor, gradients, samples=2):
     dtype, findings = op.main_dtype(device), Findings()
     if dtype is None or (gradients and not op.is_differentiable(device, dtype)):
@@ -51,7 +57,7 @@ def check(op, device, executor, gradients, samples=2):
         failure = outcome(wrap(jitted), eager, op, layouts=not gradients)
         return failure if failure and failure.cause == WRONG else None
 
-    calls = [c for c in op.calls(device, dtype, 12, gradients) if c.tensors() and all(map(is_dense, c.tensors()))]
+    calls = filter(can_grow, op.calls(device, dtype, 12, gradients))
     for call in sorted(calls, key=lambda call: -call.tensors()[0].ndim * (call.tensors()[0].numel() > 1))[:samples]:
         jitted = nvprims.jit(op.function, executor=executor, dynamic=True)
         larger = [call.map(lambda tensor, growth=growth: grown(tensor, growth)) for growth in GROWTHS]
