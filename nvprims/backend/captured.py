@@ -62,7 +62,18 @@ def simplify(graph: GraphModule) -> None:
                     node.target = _multiply_add
                 elif str(node.target) in _EVENT_METHODS:
                     node.target, node.args = torch_hooks.call_event, (_EVENT_METHODS[str(node.target)], *node.args)
+                elif node.target == "item" and isinstance(nodes.example_of(node), torch.SymFloat):
+                    _keep_changing(node)
             module.recompile()
+
+
+def _keep_changing(item: Node) -> None:
+    """A float that is read from data would otherwise be a constant of what follows, traced again for each value."""
+    if not nodes.is_float(item):
+        with item.graph.inserting_before(item):
+            read = item.graph.call_function(nodes.read_float, item.args)
+        read.meta = {**item.meta, "example_value": torch.empty((), dtype=torch.float64, device="meta")}
+        item.args = (read,)
 
 
 class Captured:

@@ -100,13 +100,18 @@ def is_helper(node: Node) -> bool:
     return node.op == "call_function" and (name_of(node) in _HELPERS or transform_depth_change(node) != 0)
 
 
+def read_float(tensor: torch.Tensor) -> torch.Tensor:
+    """`item()`, with its result kept as Dynamo keeps a float that changes."""
+    return torch.tensor(tensor.item(), dtype=torch.float64, device="cpu")
+
+
 def is_float(node: Node) -> bool:
-    """Whether it is a changing float of the caller's, or arithmetic on such. Each piece computes those for itself."""
+    """Whether it is a changing float, or arithmetic on such. Each piece computes those for itself."""
     if node.op == "placeholder" or not isinstance(example_of(node), torch.SymFloat):
         return False
     if node.target == "item":
         source = node.all_input_nodes[0]
-        return source.op == "placeholder" and torch_hooks.stands_for_float(source)
+        return source.target is read_float or (source.op == "placeholder" and torch_hooks.stands_for_float(source))
     return getattr(node.target, "__module__", None) in _ARITHMETIC and all(map(is_float, node.all_input_nodes))
 
 

@@ -259,6 +259,8 @@ def _reason_to_cut(node: Node, graph: GraphModule) -> str | None:
     if nodes.is_effect(node):
         computes = nodes.gives_tensors(node) and "state" not in nodes.name_of(node)
         return "it takes an object that a kernel cannot" if computes else ""
+    if node.target is nodes.read_float:
+        return "a tensor's data is read"
     if node.op == "call_module":
         return "Dynamo did not look into this module"
     if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) not in _TRACED_OPERATORS:

@@ -5,6 +5,7 @@ sees wrappers on both sides of the call. A gradient may have another form than i
 a partial sum. So it travels apart from the value, as the gradient of *carriers*: tensors of its form, with no data.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,9 +24,9 @@ from nvprims.backend.wrappers import (
     Wrapping,
     cotangent_form,
     in_form,
-    inner_tensors,
     inners_of,
     put_together,
+    quick_opener,
     take_apart,
     zeros,
 )
@@ -35,6 +36,7 @@ from refs.core.value import Untraceable
 from refs.torch_hooks import tree_leaves
 from refs.tracing.wrappers import is_wrapper
 
+_requires_grad = operator.attrgetter("requires_grad")
 _MOST_FORMS = 64  # of one stretch's inputs
 
 
@@ -211,7 +213,7 @@ class Unwrapping:
         self.inputs, self.outputs, self._captured, self._options = captured.inputs, captured.outputs, captured, options
         self._special = [i for i, node in enumerate(self.inputs) if nodes.is_wrapped(node) or nodes.is_group(node)]
         self._guarded = {i for i in self._special if nodes.has_guarded_form(self.inputs[i])}
-        self._steady: dict[int, Form] = {}  # the forms of those, as the first call had them
+        self._steady: dict[int, tuple[_Given, Callable[[Any], Any]]] = {}  # those, as the first call had them
         self._variants: list[tuple[tuple, _Variant]] = []
         self.report = Report()
 
@@ -235,7 +237,7 @@ class Unwrapping:
         for attempts_left in (1, 0):
             plain = [None if i in given else value for i, value in enumerate(values)]
             for i, inner in tensors.items():
-                plain += _detached(inner)
+                plain += _detached(inner) if any(map(_requires_grad, inner)) else inner
                 if i in variant.blanks:
                     plain += _Carry.apply(variant.plain.gradients[i], variant.blanks[i], values[i])
             try:
@@ -251,17 +253,18 @@ class Unwrapping:
         given, tensors = {}, {}
         for i in self._special:
             value = values[i]
-            if not isinstance(value, torch.Tensor):
+            if steady := self._steady.get(i):
+                given[i], tensors[i] = steady[0], steady[1](value)
+            elif not isinstance(value, torch.Tensor):
                 given[i] = _Given(None, False, value)
-                continue
-            found = tensors[i] = list[torch.Tensor]()
-            if form := self._steady.get(i):
-                inner_tensors(value, form, found)
             else:
-                form = take_apart(value, found)
-                if i in self._guarded:
-                    self._steady[i] = form
-            given[i] = _Given(form, value.requires_grad)
+                tensors[i] = []
+                form = take_apart(value, tensors[i])
+                given[i] = _Given(form, value.requires_grad)
+                if i in self._guarded and isinstance(form, Wrapping) and tensors[i]:
+                    opener = quick_opener(form)
+                    if all(map(operator.is_, opener(value), tensors[i])):  # else a collective had to be awaited
+                        self._steady[i] = given[i], opener
         return given, tensors
 
     def _variant(self, given: dict[int, _Given], values: Sequence[Any]) -> _Variant:

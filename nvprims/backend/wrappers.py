@@ -1,6 +1,7 @@
 """Takes apart the tensor subclasses that follow `__tensor_flatten__`, and puts them together again."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +44,21 @@ def take_apart(tensor: Any, found: list[torch.Tensor]) -> Form:
     return Wrapping(type(tensor), context, tuple(tensor.shape), tensor.stride(), parts)
 
 
-def inner_tensors(tensor: Any, form: Form, found: list[torch.Tensor]) -> None:
-    """As `take_apart`, but quicker, for a tensor whose form is known."""
-    if type(form) is Inner:
-        found.append(torch_hooks.awaited(tensor))
-        return
-    for name, part in form.parts.items():  # type: ignore[union-attr]
-        if isinstance(part, (Inner, Wrapping)):
-            inner_tensors(getattr(tensor, name), part, found)
+def quick_opener(form: Wrapping) -> Callable[[Any], Sequence[torch.Tensor]]:
+    """A function that gives the plain tensors of any wrapper of this form."""
+    paths = _paths(form)
+    get = operator.attrgetter(*paths)
+    return get if len(paths) > 1 else lambda wrapper: (get(wrapper),)
+
+
+def _paths(form: Wrapping) -> list[str]:
+    paths = []
+    for name, part in form.parts.items():
+        if isinstance(part, Inner):
+            paths.append(name)
+        elif isinstance(part, Wrapping):
+            paths += [f"{name}.{path}" for path in _paths(part)]
+    return paths
 
 
 def put_together(form: Form, tensors: Iterator[torch.Tensor]) -> torch.Tensor:

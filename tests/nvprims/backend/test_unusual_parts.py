@@ -205,3 +205,15 @@ def test_mamba(name, device, executor, exact_convolutions):
     loss = model(input_ids=ids, labels=ids).loss
     assert_close(got, (loss, torch.autograd.grad(loss, trained)), rtol=1e-4, atol=1e-5)
     assert not way.unfused and all(name in operations(way.kernels) for name in ("rsqrt", "silu", "softplus"))
+
+
+def test_a_float_that_is_read_from_data_is_not_traced_each(device, executor):
+    def fn(x):
+        return x.tanh() / (x.abs().max().item() + 1)
+
+    way = Way("backend", executor)
+    fast = torch.compile(fn, backend="nvprims", options=way.options, fullgraph=True)
+    for x in torch.randn(3, 8, device=device):
+        with way.block():
+            assert_close(fast(x), fn(x))
+    assert way.reports[-1].traces == 0 and "div" in operations(way.reports[-1].kernels)
