@@ -56,6 +56,7 @@ class Joint:
     pinned: bool = False
     is_backward: bool = False  # whether it is another function's backward, whose inputs are nodes of that one's trace
     histories_only: int = 0  # how many inputs, just before the cotangents, take a gradient and have no value
+    arrive_together: bool = False  # whether the user sees no result, and all get a cotangent or none does
     partitioned: Any = None  # its halves, once they have been made
 
     def draws(self) -> list[Node]:

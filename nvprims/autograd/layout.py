@@ -41,7 +41,11 @@ class Wiring(NamedTuple):
 
 
 def wiring_of(joint: Joint, revisited: Collection[int]) -> Wiring:
-    nodes = _lay_out(joint.groups, joint.reached_by, revisited)
+    if joint.arrive_together and not joint.assigned:
+        results = tuple(range(len(joint.differentiable)))
+        nodes = [NodeLayout(0, results, tuple(joint.reached_by), revisited=tuple(revisited))]
+    else:
+        nodes = _lay_out(joint.groups, joint.reached_by, revisited)
     has_complex_totals = any(node.dtype.is_complex for node in joint.totals.values())  # kernels go around those
     return Wiring(
         nodes,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -85,14 +85,28 @@ class Captured:
         self.examples = [nodes.example_of(node) for node in inputs]
         self.stopped_at: Node | None = None  # where the latest trace failed, unless it got through all the nodes
         self._interpreter = _Interpreter(graph, garbage_collect_values=False)
-        self.substitutes = self._interpreter.substitutes = {}  # what to call for some nodes, outside a trace
+        self.substitutes: dict[Node, Callable[..., Any]] = {}  # what to call for some nodes, outside a trace
+        self.arrive_together = False  # as `Joint` has it
 
     def __call__(self, *values: Any) -> Any:
-        interpreter = self._interpreter.started(dict(zip(self.inputs, values)), current_recorder())
-        if interpreter.recorder is None:
-            return self._run(interpreter)
+        if (recorder := current_recorder()) is None:
+            return self.eagerly(*values)
+        interpreter = self._interpreter.started(dict(zip(self.inputs, values)), recorder)
         with _contexts_closed(interpreter):
-            return floats.read(self._run(interpreter), interpreter.recorder)
+            return floats.read(self._run(interpreter), recorder)
+
+    @functools.cached_property
+    def eagerly(self) -> Callable[..., Any]:
+        """The nodes as generated Python."""
+        graph = Graph()
+        new = {node: graph.placeholder(f"given_{i}") for i, node in enumerate(self.inputs)}
+        for node in self.body:
+            new[node] = graph.node_copy(node, new.__getitem__)
+            if node in self.substitutes:
+                new[node].op, new[node].target = "call_function", self.substitutes[node]
+        if self.body[-1].op != "output":
+            graph.output(tuple([new[node] for node in self.outputs]))
+        return GraphModule(self.graph, graph).forward
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
@@ -124,11 +138,10 @@ def _contexts_closed(interpreter: "_Interpreter") -> Iterator[None]:
 
 
 class _Interpreter(Interpreter):
-    recorder: Recorder | None
+    recorder: Recorder
     contexts: list[Any]
-    substitutes: dict[Node, Callable[..., Any]]
 
-    def started(self, values: dict[Node, Any], recorder: Recorder | None) -> "_Interpreter":
+    def started(self, values: dict[Node, Any], recorder: Recorder) -> "_Interpreter":
         """A copy for one run, as threads share the original."""
         run = object.__new__(_Interpreter)
         vars(run).update(vars(self), env=values, recorder=recorder, contexts=[])
@@ -136,10 +149,6 @@ class _Interpreter(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if self.recorder is None:
-            if node in self.substitutes:
-                return self.substitutes[node](*args, **kwargs)
-            return getattr(self, node.op)(node.target, args, kwargs)
         self.recorder.location = nodes.location_of(node)
         value = self._trace(node, args, kwargs, self.recorder)
         if self.recorder.refusal:  # the node's own code has caught it

@@ -62,6 +62,15 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
 
 
+def requires_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_of(node))
+
+
+def shows_gradients(node: Node) -> bool:
+    """Whether the user may come to see the gradients of its operands."""
+    return node.op == "output" or any(word in name_of(node) for word in ("hook", "grad", "backward"))
+
+
 def gives_tensors(node: Node) -> bool:
     return bool(tensors_of(node))
 

@@ -4,6 +4,7 @@ Effects are cut out from the start. Any other node is cut out once a trace has s
 what cannot be traced. A cut is for good.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -124,10 +125,13 @@ class Region:
         try:
             while position < len(schedule):
                 step, _, stream, last_uses = schedule[position]
-                given = [values[node] for node in step.inputs]
+                given = list(map(values.__getitem__, step.inputs))
                 try:
-                    with nullcontext() if stream is None else torch_hooks.captured_stream(stream):
-                        results = step.rehearse(rehearsal, given)() if rehearsal else step(*given)
+                    if stream is None and rehearsal is None:
+                        results = step(*given)
+                    else:
+                        with nullcontext() if stream is None else torch_hooks.captured_stream(stream):
+                            results = step.rehearse(rehearsal, given)() if rehearsal else step(*given)
                 except MustCut as refusal:
                     self._cut(step, refusal)
                     schedule, position = self._resume(schedule[position].stretch)
@@ -198,6 +202,7 @@ class Region:
         outputs = [node for node in stretch.nodes if not inside.keys() >= node.users.keys()]
         captured = Captured(self._graph, sorted(inside, key=self._order.__getitem__), list(outside), outputs)
         if stretch.reason is None:
+            captured.arrive_together = self._arrive_together(outputs)
             return self._traced(captured)
         node = next((node for node in stretch.nodes if not nodes.is_helper(node)), stretch.nodes[0])
         name, library = nodes.name_of(node), stretch.reason == _LIBRARY_CALL
@@ -207,6 +212,22 @@ class Region:
         if library and name == "flex_attention" and nodes.is_on_gpu(node):
             captured.substitutes[node] = flex_attention_call(node, self._graph)
         return Eager(captured, fallback, self._options)
+
+    def _arrive_together(self, results: list[Node]) -> bool:
+        """Whether these only go into later computing, and their gradients come from the same of the graph's results."""
+        tracked = [node for node in results if nodes.requires_grad(node)]
+        alike = len({self._reached[node] for node in tracked}) == 1
+        return alike and not any(nodes.shows_gradients(user) for node in tracked for user in node.users)
+
+    @functools.cached_property
+    def _reached(self) -> dict[Node, int]:
+        """For each node, a bit for each of the graph's results whose gradient may get to it."""
+        reached = dict.fromkeys(self._order, 0)
+        reached |= {node: 1 << k for k, node in enumerate(self._output.all_input_nodes)}
+        for node in reversed(self._body):
+            for operand in node.all_input_nodes if nodes.requires_grad(node) else ():
+                reached[operand] |= reached[node]
+        return reached
 
     def _traced(self, captured: Captured) -> Step:
         special = any(nodes.is_wrapped(node) or nodes.is_group(node) for node in (*captured.inputs, *captured.body))

@@ -96,7 +96,7 @@ class Eager:
         if fallback and options.refuses(fallback.library):
             where = f" ({fallback.location})" if fallback.location else ""
             raise Unsupported(f"a strict run cannot leave {fallback.operation} to PyTorch: {fallback.reason}{where}")
-        self.run: Callable[..., Any] = captured
+        self.run = captured.eagerly
         self.inputs, self.outputs, self.fallback = captured.inputs, captured.outputs, fallback
         self.bodies, self._own = bodies, report_of(fallback) if fallback else Report()
 

@@ -74,6 +74,8 @@ def compile_call(
         events.log.info("sizes cannot be symbolic in %s: %s", fn, history.failure)
     if not show and is_on_host(traced, options):
         return Compiled(*entry_on_host(fn, traced, state), is_general=True)
+    if traced.joint and from_dynamo:
+        traced.joint.arrive_together = getattr(fn, "arrive_together", False)
     compiled = _compile(traced, state, source, options, sizes, from_dynamo)
     if key:
         stored.store(key, traced, args, sizes)

@@ -24,6 +24,7 @@ def _joined(halves: list[Pass]) -> Pass:
     for half in halves:
         first = len(whole.kernels)
         whole.graphs += half.graphs
+        whole._programs += half._programs  # or a refresh would find no program behind the kernels
         whole.kernels += half.kernels
         whole.fallbacks += half.fallbacks
         whole.cuda_graphs += half.cuda_graphs

@@ -84,7 +84,7 @@ HOLDERS = {
     "thread local": assignable("@ = threading.local(); @.k = 1", "@.k"),
     "iterator": Holder("@ = itertools.cycle([1, 2, 3])", "next(@)", (), ("next(@)",)),
     "tensor": Holder("@ = Plain(); @.t = torch.ones(4)", "@.t", ("@.t.add_(1)", "@.t = @.t + $", "@.t[0] = $"), ("@.t = torch.full((4,), $ + 0.0)",)),
-    "module": Holder(MODULE + "@ = C@()", "@(ONE)", ("@.k = $", "@.k += 1"), ("C@.forward = lambda self, x: x + $", "@.forward = lambda x: x - $")),
+    "module": Holder(MODULE + "@ = C@()", "@(ONE)", ("@.k = $", "@.k += 1"), ("C@.forward = lambda self, x: x + $", "@.forward = lambda x: -x + $")),
     "submodule": Holder(MODULE + "@ = nn.Sequential(C@(), C@())", "@(ONE)", ("@[0].k = $", "@[1] = @[0]"), ("@.append(C@())", "@[1] = nn.Tanh()", "C@.forward = lambda self, x: x + $")),
     "hook": Holder(MODULE + "@ = nn.Sequential(C@())", "@(ONE)", (), ("@[0].register_forward_hook(lambda m, a, y: y + $)", "@[0].register_forward_pre_hook(lambda m, a: a[0] * $)", "@[0]._forward_hooks.clear()")),
     "training": Holder("@ = nn.Sequential(nn.Dropout(1.0))", "@(ONE)", ("@.eval()", "@.train()"), ("@[0].p = 0.0",)),

@@ -144,7 +144,7 @@ def worker(rank, size, rendezvous, device, sent):
 
     outside = nvprims.jit(DDP(layers), executor=executor)
     assert_close(outside(batches[0, 0]), layers(batches[0, 0]))
-    assert "DistributedDataParallel" in outside.forward.report.fallbacks[0].reason
+    assert outside.forward.report.kernels
     gathered = [torch.zeros(4, device=device) for _ in range(size)]
     with Way("mode", executor).block():
         dist.all_gather(gathered, torch.ones(4, device=device) * 2 + rank)

@@ -12,6 +12,7 @@ from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from nvprims.autograd.flow import autograd_nodes
 from tests.nvprims.ways import Way
 
 both_ways = pytest.mark.parametrize("name", ["jit", "backend"])
@@ -217,3 +218,36 @@ def test_a_float_that_is_read_from_data_is_not_traced_each(device, executor):
         with way.block():
             assert_close(fast(x), fn(x))
     assert way.reports[-1].traces == 0 and "div" in operations(way.reports[-1].kernels)
+
+
+def test_across_a_cut_an_unused_result_fires_no_hook_and_second_derivatives_are_eager_s(device, executor):
+    def fn(x, w, v):
+        hidden = (x * w).tanh()
+        side, later = (x * v).sin(), hidden.exp()
+        return (hidden[x > -9] * later).sum(), side[x > -9].sum()
+
+    rows = []
+    for run in (fn, Way("jit", executor).wrap(fn)):
+        torch.manual_seed(0)
+        x, w, v = (torch.randn(8, device=device, requires_grad=True) for _ in range(3))
+        v.register_hook(lambda gradient: pytest.fail("it got a gradient"))
+        (slope,) = torch.autograd.grad(run(x, w, v)[0], x, create_graph=True)
+        slope.square().sum().backward()
+        rows.append((slope, x.grad, w.grad, v.grad))
+    assert_close(*rows)
+
+
+def test_results_that_only_later_steps_take_share_one_node(device, executor):
+    def fn(x):
+        hidden = x.tanh()
+        later = hidden.exp()
+        return (x[x > -9].sum() * later * hidden).sum()
+
+    rows = []
+    for run in (fn, Way("jit", executor).wrap(fn)):
+        x = torch.linspace(-1, 1, 8, device=device, requires_grad=True)
+        y = run(x)
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        rows.append((slope, torch.autograd.grad(slope.square().sum(), x)))
+    assert_close(*rows)
+    assert sum("Fused" in node.name() for node in autograd_nodes([y])) == 2
