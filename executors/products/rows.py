@@ -6,7 +6,7 @@ block and staged in shared memory, in the order in which lanes read them.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -91,6 +91,14 @@ class LoadedRows(Rows):
         return self.as_words(scope, self.runs[name])
 
 
+class _Pass(NamedTuple):
+    """One visit to a row, which gives the sum or the maximum of `inputs` over all its runs."""
+
+    result: Term
+    inputs: list[Term]
+    is_maximum: bool
+
+
 class StagedRows(Rows):
     """Each row is made by `threads` neighbouring threads, which take `turns` runs each."""
 
@@ -98,12 +106,12 @@ class StagedRows(Rows):
         super().__init__(draft, tiling, names, packed)
         self.warps, self.threads = warps, WARP * warps // ceil_power(self.matmul.count)
         self.turns = -(-tiling.runs // self.threads)
-        self.passes: list[tuple[Term, list[Term], bool]] = []  # a reduction's result, its inputs, whether a maximum
+        self.passes: list[_Pass] = []
         reductions = [node for node in ancestors([self.matmul.rows]) if node.prim.kind is Kind.REDUCTION]
         for node in reductions:
             self._hold(node, reductions)
         self.run = self.run_of("made_row")
-        inputs = [term for _, terms, _ in self.passes for term in terms]
+        inputs = [term for each in self.passes for term in each.inputs]
         self.fetches = draft.fetches([*inputs, *self.run], self.turns)
         if self.fetches.registers * self.turns > TUNING.prologue_registers:
             raise Declined("making the rows again in every block would not pay")
@@ -113,41 +121,53 @@ class StagedRows(Rows):
 
     def _hold(self, node: Node, reductions: list[Node]) -> None:
         """Plans the passes over a row that give this reduction, and lets terms use its result."""
-        lowering, matmul, source = self.draft.lowering, self.matmul, node.args[0]
+        matmul = self.matmul
         row = variable("batch", matmul.batch) * matmul.count + variable("made_row", matmul.count)
         start = coordinates(row, node.shape, contiguous_strides(node.shape))
+        elements = [
+            or_else(self.draft, node.args[0], lambda at: (*start, at), [(position, matmul.depth)], 0)
+            for position in self.positions
+        ]
+        if node.prim in (prims.sum, prims.amax):
+            result = self._reduced(elements, is_maximum=node.prim is prims.amax)
+        elif node.prim is prims.var:
+            deviations = self._minus(elements, self._corrected_mean(elements))
+            result = self._mean([self._term("mul", x, x) for x in deviations])
+        elif any(_is_variance_with(node, other) for other in reductions):
+            result = self._corrected_mean(elements)
+        else:
+            result = self._mean(elements)
+        self.draft.lowering.reductions[node, row] = result
 
-        def term(op: str, *args: Term) -> Term:
-            return lowering.term(op, torch.float32, *args)
+    def _term(self, op: str, *args: Term) -> Term:
+        return self.draft.lowering.term(op, torch.float32, *args)
 
-        def reduced(change: Callable[[Term], Term] = lambda x: x) -> Term:
-            is_maximum = node.prim is prims.amax
-            nothing = lowering.number(float("-inf") if is_maximum else 0, torch.float32)
-            inputs = []
-            for position in self.positions:
-                value = change(or_else(self.draft, source, lambda at: (*start, at), [(position, matmul.depth)], 0))
-                if position.high >= matmul.depth:
-                    inside = lowering.term(Op.INSIDE, torch.bool, detail=matmul.depth, index=position)
-                    value = term("where", inside, value, nothing)
-                inputs.append(value)
-            for result, known, was_maximum in self.passes:
-                if (known, was_maximum) == (inputs, is_maximum):
-                    return result
-            self.passes.append((self.draft.given(f"reduced{len(self.passes)}"), inputs, is_maximum))
-            return self.passes[-1][0]
+    def _minus(self, elements: list[Term], centre: Term) -> list[Term]:
+        return [self._term("sub", x, centre) for x in elements]
 
-        def mean(change: Callable[[Term], Term] = lambda x: x) -> Term:
-            return term("div", reduced(change), lowering.number(matmul.depth, torch.float32))
+    def _mean(self, elements: list[Term]) -> Term:
+        return self._term("div", self._reduced(elements), self.draft.lowering.number(self.matmul.depth, torch.float32))
 
-        result = reduced() if node.prim in (prims.sum, prims.amax) else mean()
-        if any(
-            other.prim is prims.var and (other.args, other.origin) == (node.args, node.origin) for other in reductions
-        ):
-            rough = mean()  # corrected once, so that a constant row has no variance
-            result = centre = term("add", rough, mean(lambda x: term("sub", x, rough)))
-            if node.prim is prims.var:
-                result = mean(lambda x: term("mul", term("sub", x, centre), term("sub", x, centre)))
-        lowering.reductions[node, row] = result
+    def _corrected_mean(self, elements: list[Term]) -> Term:
+        """Corrected once, so that a constant row has no variance."""
+        rough = self._mean(elements)
+        return self._term("add", rough, self._mean(self._minus(elements, rough)))
+
+    def _reduced(self, elements: list[Term], is_maximum: bool = False) -> Term:
+        """The sum or the maximum of a row, given the elements of one run. Equal ones share a pass."""
+        lowering, depth = self.draft.lowering, self.matmul.depth
+        nothing = lowering.number(float("-inf") if is_maximum else 0, torch.float32)
+        inputs = []
+        for position, element in zip(self.positions, elements):
+            if position.high >= depth:
+                inside = lowering.term(Op.INSIDE, torch.bool, detail=depth, index=position)
+                element = self._term("where", inside, element, nothing)
+            inputs.append(element)
+        for known in self.passes:
+            if (known.inputs, known.is_maximum) == (inputs, is_maximum):
+                return known.result
+        self.passes.append(_Pass(self.draft.given(f"reduced{len(self.passes)}"), inputs, is_maximum))
+        return self.passes[-1].result
 
     def _place(self, row: str, piece: int) -> str:
         within = f"(run / {LANES_DEEP} * {self.pieces} + {piece}) * {self.matmul.count} + {row}"
@@ -198,6 +218,11 @@ class StagedRows(Rows):
         pieces = [scope.define("auto", "row", f"*({self._place(name, piece)})") for piece in range(self.pieces)]
         words = [f"{piece}.word[{i}]" for piece in pieces for i in range(self.piece)]
         return words if self.packed else [f"nv::bit_cast<float>({word})" for word in words]
+
+
+def _is_variance_with(mean: Node, other: Node) -> bool:
+    """Whether one torch call asks for both, as a layer norm does."""
+    return other.prim is prims.var and (other.args, other.origin) == (mean.args, mean.origin)
 
 
 def _tree(names: list[str], is_maximum: bool) -> str:

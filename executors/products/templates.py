@@ -190,10 +190,12 @@ _written = BoundedCache(_REMEMBERED)  # each kernel in a tuple, with None where 
 def write_once(template: Template, graph: Graph, inputs: Inputs, properties: Properties) -> GeneratedKernel | None:
     """The kernel for this graph, or None if the template declines."""
     nodes = [node for node in graph.nodes if node.prim is not INPUT]
+    origins = [node.origin for node in nodes if node.prim.kind is Kind.REDUCTION]
     key = (
         *(template, inputs, properties, _name(graph)),
         tuple(structure(nodes, graph.inputs)),
         tuple(node.prim for node in nodes),  # users' prims may share a name
+        tuple(map(origins.index, origins)),  # which reductions come from one call
         tuple(nodes.index(node) for node in (*graph.outputs, *(value for _, value in graph.updates))),
     )
     (kernel,) = _written.get(key) or _written.store(key, (_write(template, Draft(graph, inputs, properties)),))

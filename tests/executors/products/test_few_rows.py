@@ -3,6 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import nvprims
+from executors.driver.compile import compile_graph
+from executors.options import Options
+from refs.tracing.tracer import Tracer
 from tests.fuzz.products import agree, is_generated, planned_for
 
 WIDTH, DEPTH = 96, 256
@@ -84,6 +87,20 @@ def test_a_norm_gate_up_and_their_activation_are_one_kernel(one_kernel):
         return F.silu(F.linear(h, gate)) * F.linear(h, up)
 
     one_kernel(gated, floats(3, DEPTH), floats(DEPTH), weights(), weights())
+
+
+@pytest.mark.parametrize("statistic", ["amax", "sum", "mean"])
+def test_a_statistic_beside_the_variance_keeps_its_own_value(statistic, device, executor):
+    def standardised(x, weight):
+        centred = x - getattr(x, statistic)(-1, keepdim=True)
+        return (centred / x.var(-1, correction=0, keepdim=True).sqrt()).mm(weight.t())
+
+    x, weight = (t.to(device).float() for t in (floats(2, DEPTH), weights()))
+    tracer = Tracer()  # which takes all that it runs for one call
+    operands = [tracer.input(x), tracer.input(weight)]
+    program = compile_graph(tracer.graph([tracer.run(lambda: standardised(*operands))]), Options(executor))
+    torch.testing.assert_close(program.run([x, weight]), [standardised(x, weight)], atol=1e-4, rtol=1e-4)
+    assert list(map(is_generated, program.kernels)) == [True]
 
 
 def test_siblings_of_different_widths_share_a_launch(one_kernel):
