@@ -22,6 +22,11 @@ class Attention(NamedTuple):
     bias: Node | None
     scale: float
 
+    @property
+    def key_bytes(self) -> int:
+        """Of one key and its value."""
+        return (self.key.shape[3] + self.value.shape[3]) * self.key.dtype.itemsize
+
 
 def as_attention(call: Node) -> Attention | None:
     if call.prim is not prims.attention or not is_fixed((call.args, tuple(a.spec for a in call.operands))):

@@ -1,7 +1,7 @@
 """The template for attention of a few queries.
 
 The queries of all the heads that share their keys are the *rows* of one tensor-core tile, so keys and values are read
-once. The keys are cut into *chunks*, which are dealt in turn to the warps of a cluster; a warp skips those that the
+once. The keys are cut into *chunks*, which the warps of a cluster take in turn; a warp skips those that the
 mask hides. Each warp keeps a running softmax, and the warps' results are merged by their peaks, in a fixed order.
 
 Lane 4g + t holds row g (and g + 8) of the queries and the scores. Of a chunk it reads the keys that become its column g
@@ -23,42 +23,23 @@ from executors.lowering.index import ZERO, Index, linear
 from executors.lowering.terms import Term
 from executors.products.appends import Append, read_in_place, reads_written
 from executors.products.attention_calls import MAX_QUERIES, as_attention
+from executors.products.attention_masks import find_visible
+from executors.products.attention_tiling import TUNING, divide_keys
 from executors.products.fetches import WIDEST, Unpacker, pairs
 from executors.products.templates import WARP, Declined, Draft, Grid, has_tensor_cores, variable
-from prims.graph import INPUT, Node
+from prims.graph import Node
 
 _TILE = 8  # rows in half a tile, and its columns
-_MAX_CHUNKS = 32 * WARP  # of a warp: each lane has a word of bits for which are visible
-_VERY_LOW = -65504.0  # the lowest float16, which is also what PyTorch turns a boolean mask into for cuDNN
-_SAMPLED_KEYS = 64
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """Measured on an H100, with caches of 128 to 32,768 positions."""
-
-    warps: int = 8  # in a block, where a multiprocessor must have room for two
-    lone_warps: int = 16  # where each block gets a multiprocessor of its own, and many others get none
-    few_blocks: float = 0.75  # the share of multiprocessors up to which that is so
-    enough_blocks: float = 0.45  # the share that draws all of memory's bandwidth; clusters are widened to reach it
-    least_warps: int = 4
-    widest_lean_head: int = 128  # with a wider one, a thread needs all the registers that it can have
-    prefetch_bytes: int = 2**23  # that may be asked for before the mask is known
-    long_chunk_width: int = 64  # up to this width of a head, the registers hold a chunk of 32 keys rather than 16
-    lone_block_bytes: int = 2**18  # that a block may read while most multiprocessors idle, before the library wins
-
-
-TUNING = Tuning()
 
 
 class _Attention:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, hiding: float) -> None:
         (call,) = (node for node in draft.graph.nodes if node.prim is prims.attention)
         attention = as_attention(call)
         assert attention is not None
         if not has_tensor_cores(attention.query.dtype, draft.properties):
             raise Declined("the device lacks these tensor-core instructions")
-        self.draft, self.attention, self.dtype = draft, attention, attention.query.dtype
+        self.draft, self.attention, self.dtype, self.hiding = draft, attention, attention.query.dtype, hiding
         self.batches, self.heads, self.queries, self.key_width = attention.query.shape
         self.length, self.value_width = attention.value.shape[2:]
         scatters = read_in_place(draft)
@@ -67,7 +48,8 @@ class _Attention:
         self.groups, self.rows = self.heads // self.members, self.members * self.queries
         self.group = variable("group", self.groups)
         self.halves = range(-(-self.rows // _TILE))
-        self._divide_keys()
+        self.tiling = tiling = divide_keys(attention, self.batches * self.groups, len(self.halves), draft.properties)
+        self.chunk, self.warps, self.cluster = tiling.chunk, tiling.warps, tiling.cluster
         self._lower()
         if reads_written(draft, [*chain(*self.query_terms), *self.bias_terms]):
             raise Declined("its queries or its mask come from a cache that it changes")
@@ -95,37 +77,6 @@ class _Attention:
             return True
 
         return next(n for n in range(MAX_QUERIES // self.queries, 0, -1) if self.heads % n == 0 and share(n))
-
-    def _divide_keys(self) -> None:
-        properties = self.draft.properties
-        # A float32 takes the registers of three halves.
-        width = max(self.key_width, self.value_width) * (3 if self.dtype is torch.float32 else 1)
-        self.chunk = 32 if width <= TUNING.long_chunk_width else 16
-        self.chunks = -(-self.length // self.chunk)
-        clusters, self.cluster = self.batches * self.groups, 1
-        enough = TUNING.enough_blocks * properties.multiprocessors
-        while self.cluster < properties.max_cluster and self.cluster * clusters < enough:
-            if 2 * self.cluster * TUNING.least_warps > self.chunks:
-                break
-            self.cluster *= 2
-        self.blocks = clusters * self.cluster
-        is_lone = self.blocks <= TUNING.few_blocks * properties.multiprocessors
-        is_lean = width * len(self.halves) <= TUNING.widest_lean_head
-        self.warps = TUNING.lone_warps if is_lone and is_lean else TUNING.warps
-        self.blocks_per_sm = 2 if is_lean and not is_lone else 1
-        while self.warps > TUNING.least_warps and self.cluster * self.warps >= 2 * self.chunks:
-            self.warps //= 2
-        self.turns = -(-self.chunks // (self.cluster * self.warps))
-        self.key_bytes = (self.key_width + self.value_width) * self.dtype.itemsize
-        if self.turns > _MAX_CHUNKS or self._loses_to_the_library():
-            raise Declined("too few blocks would share a long cache")
-
-    def _loses_to_the_library(self) -> bool:
-        """That spreads a long cache over all multiprocessors, but only without a mask, and from plain tensors."""
-        attention = self.attention
-        is_plain = attention.bias is None and all(a.root.prim is INPUT for a in (attention.key, attention.value))
-        most_idle = 3 * self.blocks < self.draft.properties.multiprocessors
-        return is_plain and most_idle and self.length * self.key_bytes // self.cluster > TUNING.lone_block_bytes
 
     def _row(self, row: Index) -> tuple[Index, Index, Index]:
         """The batch, the head and the query of a row."""
@@ -172,9 +123,6 @@ class _Attention:
             )
             yield
 
-    def _define_chunk(self, turn: str) -> None:
-        self.draft.define(chunk=f"({turn} * {self.warps} + warp) * {self.cluster} + part")
-
     def write(self) -> Grid:
         draft, scope = self.draft, self.draft.scope()
         draft.define(warp="threadIdx.x / 32", lane="threadIdx.x % 32", g="lane / 4", t="lane % 4")
@@ -183,16 +131,11 @@ class _Attention:
         draft.define(**{f"row{half}": f"min(g + {_TILE * half}, {self.rows - 1})" for half in self.halves})
         for fetches in (self.query_fetches, *(append.fetches for append in self.appends)):
             fetches.declare()
-        first_keys = min(self.length, self.cluster * self.warps * self.chunk)
-        if self.batches * self.groups * first_keys * self.key_bytes <= TUNING.prefetch_bytes:
-            self._prefetch(scope)
-        for early in (True, False):
-            if not early:
-                draft.line("nv::wait_for_previous_kernel();")
-            for append in self.appends:
-                append.issue(scope, early)
-            self.query_fetches.issue(scope, early=early)
-        self._find_visible(scope)
+        self._prefetch(scope)
+        self._issue_first_fetches(scope, early=True)
+        draft.line("nv::wait_for_previous_kernel();")
+        self._issue_first_fetches(scope, early=False)
+        is_skipped = self._find_skipped(scope)
         for append in self.appends:
             append.store(scope)
         arrived = self.query_fetches.arrived(scope)
@@ -201,52 +144,41 @@ class _Attention:
             draft.line("nv::sync_block();")
         draft.line("float peak[2] = {nv::minus_infinity(), nv::minus_infinity()}, total[2] = {};")
         draft.line(f"float sums[{len(self.halves)}][{self.value_width // (2 * _TILE)}][4] = {{}};")
-        with draft.loop("turn", self.turns, unroll=1):
-            self._define_chunk("turn")
-            hidden = "!nv::any_lane(lane == turn % 32 && visible >> turn / 32 & 1)"
-            draft.line(f"if ({hidden if self.attention.bias else f'chunk >= {self.chunks}'}) continue;")
+        with draft.loop("turn", self.tiling.turns, unroll=1):
+            draft.define(chunk=self.tiling.chunk_at("turn"))
+            draft.line(f"if ({is_skipped}) continue;")
             self._attend_to_chunk(scope.inner(), queries)
         draft.line("nv::let_next_kernel_start();")  # any sooner, and the next weights would hold up the keys
         self._merge(scope)
         team = f"{self.warps} warps" + (f" in clusters of {self.cluster}" if self.cluster > 1 else "")
         description = f"{team}; {self.members} heads share their keys, in chunks of {self.chunk}"
-        return Grid(self.blocks, self.warps, self.cluster, self.blocks_per_sm, description)
+        return Grid(self.tiling.blocks, self.warps, self.cluster, self.tiling.blocks_per_sm, description)
+
+    def _issue_first_fetches(self, scope: Unpacker, early: bool) -> None:
+        for append in self.appends:
+            append.issue(scope, early)
+        self.query_fetches.issue(scope, early=early)
+
+    def _find_skipped(self, scope: Unpacker) -> str:
+        """Returns C++ for whether a warp has nothing to do in a turn."""
+        if self.attention.bias is None:
+            return f"chunk >= {self.tiling.chunks}"
+        biases = dict.fromkeys(self._bias(ZERO + row, variable("key", self.length)) for row in range(self.rows))
+        return find_visible(self.draft, scope, list(biases), self.hiding, self.tiling)
 
     def _prefetch(self, scope: Unpacker) -> None:
         """Each warp's first chunk sets out from memory before the queries or the mask are known."""
+        first_keys = min(self.length, self.cluster * self.warps * self.chunk)
+        if self.batches * self.groups * first_keys * self.attention.key_bytes > TUNING.prefetch_bytes:
+            return
         draft, head, key = self.draft, self.group * self.members, variable("key", self.length)
         caches = (self.attention.key, self.attention.value)
         starts = [self._cached(node, head, key, ZERO + at) for node in caches for at in range(0, node.shape[3], 64)]
         with draft.block(""):
-            self._define_chunk("0")
+            draft.define(chunk=self.tiling.chunk_at("0"))
             draft.define(key=f"chunk * {self.chunk} + lane")
             with draft.only_if(f"lane < {self.chunk}", f"key < {self.length}"):
                 draft.fetches(starts).prefetch(scope.inner())
-
-    def _find_visible(self, scope: Unpacker) -> None:
-        """Sets a bit for each of the warp's chunks in which some row sees some key.
-
-        A very low bias hides a key as minus infinity does, provided that each row sees some other key in full.
-        A sample of the keys has to show that.
-        """
-        draft, bias, key = self.draft, self.attention.bias, variable("key", self.length)
-        if bias is None:
-            return
-        biases = list(dict.fromkeys(self._bias(ZERO + row, key) for row in range(self.rows)))
-        draft.line(f"bool sees[{len(biases)}] = {{}};")
-        with draft.loop("i", _SAMPLED_KEYS // WARP):
-            draft.define(key=f"(long long)(i * 32 + lane) * {self.length} / {_SAMPLED_KEYS}")
-            for row, name in enumerate(map(scope.inner().name, biases)):
-                draft.line(f"sees[{row}] |= {name} > {_VERY_LOW / 4}f;")
-        all_see = " & ".join(f"nv::any_lane(sees[{row}])" for row in range(len(biases)))
-        draft.line(f"const float hidden = {all_see} ? {_VERY_LOW}f : nv::minus_infinity();")
-        draft.line("unsigned visible = 0;")
-        with draft.loop("turn", self.turns, unroll=min(self.turns, 8)):
-            self._define_chunk("turn")
-            draft.define(key=f"min((Index)(chunk * {self.chunk} + lane % {self.chunk}), (Index){self.length - 1})")
-            is_hidden = " & ".join(f"({name} <= hidden)" for name in map(scope.inner().name, biases))
-            draft.line(f"const bool seen = nv::any_lane(!({is_hidden})) && chunk < {self.chunks};")
-            draft.line("visible |= (unsigned)(seen && lane == turn % 32) << turn / 32;")
 
     def _mma(self, sums: str, *words: str) -> None:
         self.draft.line(f"nv::mma<{STORAGE[self.dtype]}>({sums}, {', '.join(words)});")
@@ -347,5 +279,11 @@ class _Attention:
             yield
 
 
-def write_attention(draft: Draft) -> Grid:
-    return _Attention(draft).write()
+@dataclass(frozen=True)
+class AttentionTemplate:
+    """A bias of `hiding` or less hides a key."""
+
+    hiding: float
+
+    def __call__(self, draft: Draft) -> Grid:
+        return _Attention(draft, self.hiding).write()

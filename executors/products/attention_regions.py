@@ -10,7 +10,8 @@ import prims
 from executors.options import Options
 from executors.passes.reinplace import scatters_in_place
 from executors.products.attention_calls import as_attention
-from executors.products.attention_kernel import write_attention
+from executors.products.attention_kernel import AttentionTemplate
+from executors.products.attention_masks import hiding_bias
 from executors.products.regions import Region, Surroundings, is_fixed
 from prims.graph import Node, Update, ancestors
 
@@ -41,8 +42,9 @@ class AttentionFinder:
         plain = Region([call], inside, picks)
         appends = [(self._appends[a], a) for a in plain.operands if a in self._appends]
         appends = [(update, scatter) for update, scatter in appends if self._feeds_only(update, scatter, inside, call)]
-        if not (appends and around.try_region(self._with_appends(plain, appends), write_attention)):
-            around.try_region(plain, write_attention)
+        template = AttentionTemplate(hiding_bias(call, attention.bias))
+        if not (appends and around.try_region(self._with_appends(plain, appends), template)):
+            around.try_region(plain, template)
 
     def _feeds_only(self, update: Update, scatter: Node, inside: set[Node], call: Node) -> bool:
         """Whether nothing but the call and the update needs the scatter's result."""

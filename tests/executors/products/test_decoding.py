@@ -62,7 +62,7 @@ def masked(q, keys, values, bias):
     return F.scaled_dot_product_attention(q, keys, values, bias)
 
 
-@pytest.mark.parametrize("low", [-torch.inf, torch.finfo(torch.bfloat16).min, -65504])
+@pytest.mark.parametrize("low", [-torch.inf, torch.finfo(torch.bfloat16).min])
 def test_padding_and_a_masked_tail_are_never_used(low, device, executor):
     q, keys, values = (t.to(device, torch.bfloat16) for t in (floats(1, GROUPS, 1, HEAD), *caches()))
     bias = q.new_full((1, 1, 1, ROOM), low)
@@ -73,10 +73,33 @@ def test_padding_and_a_masked_tail_are_never_used(low, device, executor):
     torch.testing.assert_close(got, expected, atol=1e-2, rtol=1e-2)
 
 
-def test_a_very_low_bias_on_every_key_hides_none(device, executor):
+def test_what_a_boolean_mask_becomes_for_cudnn_hides_keys_too(device, executor):
+    def by_cudnn(q, keys, values, mask):
+        bias = torch.where(mask, 0.0, torch.scalar_tensor(-65504.0, dtype=q.dtype, device=q.device))
+        bias = bias.expand(1, GROUPS, 1, ROOM)
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, keys, values, bias, False)[0]
+
     q, keys, values = (t.to(device, torch.bfloat16) for t in (floats(1, GROUPS, 1, HEAD), *caches()))
-    got = nvprims.jit(masked, executor=executor)(q, keys, values, q.new_full((1, 1, 1, ROOM), -65536))
-    torch.testing.assert_close(got, masked(q, keys, values, None), atol=1e-2, rtol=1e-2)
+    mask = (torch.arange(ROOM, device=device) < 60)[None, None, None]
+    expected = masked(q, keys, values, mask)
+    keys[:, :, 64:] = values[:, :, 64:] = torch.nan
+    got = nvprims.jit(by_cudnn, executor=executor)(q, keys, values, mask)
+    torch.testing.assert_close(got, expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("low", [-65536, -1e9])
+def test_a_large_score_makes_up_for_a_low_bias(low, device, executor):
+    keys, values = (t.to(device, torch.bfloat16) for t in caches())
+    q, bias = keys.new_ones(1, GROUPS, 1, HEAD), keys.new_zeros(1, 1, 1, ROOM)
+    bias[..., 64:], keys[:, :, 150] = low, -low
+    got = nvprims.jit(masked, executor=executor)(q, keys, values, bias)
+    torch.testing.assert_close(got, values[:, :, 150:151])
+
+
+def test_the_lowest_bias_on_every_key_hides_none(device, executor):
+    q, keys, values = (t.to(device, torch.bfloat16) for t in (floats(1, GROUPS, 1, HEAD), *caches()))
+    got = nvprims.jit(masked, executor=executor)(q, keys, values, q.new_full((1, 1, 1, ROOM), torch.finfo(q.dtype).min))
+    torch.testing.assert_close(got, values.mean(2, keepdim=True), atol=1e-2, rtol=1e-2)
 
 
 def test_a_query_that_comes_from_the_updated_cache_sees_the_update(device, executor):
