@@ -56,13 +56,14 @@ def _operands(node: Node) -> Collection[Node]:
 
 
 def exponentiated(graph: Graph) -> list[Node]:
-    """The products that may be logits."""
+    """The products that may be logits, and are not plainly returned."""
 
     def is_end(node: Node) -> bool:
         return node.prim.kind not in (Kind.ELEMENTWISE, Kind.VIEW) and node.prim not in _MOVES
 
     exponents = [node.args[0] for node in graph.nodes if node.prim is prims.sum_exp or node.prim.aten is prims.exp.aten]
-    products = [node for node in ancestors(exponents, is_end) if is_product(node)]
+    returned = {node.root for node in graph.outputs}
+    products = [node for node in ancestors(exponents, is_end) if is_product(node) and node not in returned]
     return [node for node in products if node.dtype.is_floating_point and len(long_dims(node.shape)) == 2]
 
 
