@@ -97,9 +97,10 @@ def test_other_threads_and_other_compilers_get_the_function_itself(x, fusing, ex
         energy(x), block.flush(), energy(x)
         assert energy.__code__ is not code
         for settings["scale"] in (3.0, 4.0):
-            thread = threading.Thread(target=lambda: results.append((energy(x), jitted(x))))
+            thread = threading.Thread(target=lambda: results.append(energy(x)))
             thread.start()
             thread.join()
+            results[-1] = results[-1], jitted(x)
     for settings["scale"], got in zip((3.0, 4.0), results, strict=True):
         assert_close(got, (energy(x), energy(x)))
 
