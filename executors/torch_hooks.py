@@ -68,10 +68,6 @@ def quickest_call(op: Any) -> Callable[..., Any]:
     return _FUNCTIONS.get(str(op), op._op)
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
 def owns_its_memory_alone(tensor: torch.Tensor) -> bool:
     """Whether the memory is torch's own, and neither another tensor nor any variable refers to its storage.
 

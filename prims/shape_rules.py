@@ -20,6 +20,7 @@ from prims.layout import (
 )
 from prims.prim import Spec
 from prims.sizes import ceil_div, identical
+from prims.torch_hooks import named_arguments
 
 Arguments = dict[str, Any]
 _BY_POSITION = (0, 2, 1, 3)  # the memory order of (batch, head, position, feature) in which heads lie side by side
@@ -212,4 +213,4 @@ def results_by_hand(op: Any, args: tuple, keywords: tuple) -> tuple | None:
     name = op.name().removeprefix("aten::")
     if name not in _RULES:
         return None
-    return _RULES[name](name, dict(zip((a.name for a in op._schema.arguments), args)) | dict(keywords))
+    return _RULES[name](name, named_arguments(op, args, keywords))

@@ -4,8 +4,9 @@ import functools
 import importlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -50,3 +51,8 @@ def fake_tensors(symbolic: bool) -> Iterator[None]:
 def enable_symbolic_numbers() -> None:
     """`SymInt` gets its arithmetic only when this module is imported."""
     importlib.import_module("torch.fx.experimental.sym_node")
+
+
+def named_arguments(op: Any, args: Sequence, keywords: Any) -> dict[str, Any]:
+    """Those of a call of an overload, by the names in its schema. `keywords` is a dict, or its items."""
+    return dict(zip((argument.name for argument in op._schema.arguments), args)) | dict(keywords)

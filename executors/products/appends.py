@@ -15,6 +15,7 @@ from executors.products.fetches import Unpacker
 from executors.products.templates import Declined, Draft, variable
 from prims.graph import Node, Update, ancestors
 from prims.layout import contiguous_strides
+from prims.sizes import ceil_div
 
 _MAX_TURNS = 8  # elements that one thread appends
 
@@ -62,7 +63,7 @@ class Append:
         needs = [self.value, *loaded_terms(self.address)]
         if reads_written(draft, needs):
             raise Declined("what it appends comes from a cache that it changes")
-        self.fetches = draft.fetches(needs, -(-self.count // threads))
+        self.fetches = draft.fetches(needs, ceil_div(self.count, threads))
 
     def _fixed_dims(self, scatter: Node, reads: Sequence[Term], block_axes: frozenset[Axis]) -> dict[int, Index]:
         """The dims of the new elements that go straight to a dim of the cache in which a block reads one position."""

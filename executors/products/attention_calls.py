@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 import prims
-from executors.products.regions import is_fixed
-from executors.torch_hooks import argument_names
 from prims.graph import Node
+from prims.sizes import is_symbolic
+from prims.torch_hooks import named_arguments
 
 MAX_QUERIES = 16
 _WIDEST_HEAD = {torch.bfloat16: 256, torch.float16: 256, torch.float32: 128}  # that the registers hold
@@ -29,10 +29,10 @@ class Attention(NamedTuple):
 
 
 def as_attention(call: Node) -> Attention | None:
-    if call.prim is not prims.attention or not is_fixed((call.args, tuple(a.spec for a in call.operands))):
+    if call.prim is not prims.attention or is_symbolic((call.args, tuple(a.spec for a in call.operands))):
         return None
     operator, args, keywords = call.args
-    named = dict(zip(argument_names(operator), args)) | dict(keywords)
+    named = named_arguments(operator, args, keywords)
     query, key, value = args[:3]
     bias = named.get("attn_bias", named.get("attn_mask"))
     if named.get("dropout_p") or named.get("is_causal") or query.dtype not in _WIDEST_HEAD:

@@ -28,6 +28,7 @@ from executors.products.attention_tiling import TUNING, divide_keys
 from executors.products.fetches import WIDEST, Unpacker, pairs
 from executors.products.templates import WARP, Declined, Draft, Grid, has_tensor_cores, variable
 from prims.graph import Node
+from prims.sizes import ceil_div
 
 _TILE = 8  # rows in half a tile, and its columns
 
@@ -47,7 +48,7 @@ class _Attention:
         self.members = self._heads_that_share()
         self.groups, self.rows = self.heads // self.members, self.members * self.queries
         self.group = variable("group", self.groups)
-        self.halves = range(-(-self.rows // _TILE))
+        self.halves = range(ceil_div(self.rows, _TILE))
         self.tiling = tiling = divide_keys(attention, self.batches * self.groups, len(self.halves), draft.properties)
         self.chunk, self.warps, self.cluster = tiling.chunk, tiling.warps, tiling.cluster
         self._lower()

@@ -12,7 +12,7 @@ from executors.passes.reinplace import scatters_in_place
 from executors.products.attention_calls import as_attention
 from executors.products.attention_kernel import AttentionTemplate
 from executors.products.attention_masks import hiding_bias
-from executors.products.regions import Region, Surroundings, is_fixed
+from executors.products.regions import Region, Surroundings
 from prims.graph import Node, Update, ancestors
 
 
@@ -28,7 +28,7 @@ class AttentionFinder:
         return {
             scatter: update
             for update, scatter in found.items()
-            if scatter.args[3] == "set" and all(map(self.around.can_read, scatter.operands)) and is_fixed(scatter.spec)
+            if scatter.args[3] == "set" and all(map(self.around.can_read, (scatter, *scatter.operands)))
         }
 
     def visit(self, call: Node) -> None:

@@ -17,6 +17,7 @@ from executors.products.templates import WARP, Draft, variable
 from executors.products.tiling import LANES_ACROSS, Sharing, Tiling
 from prims.graph import PICK, Node, ancestors
 from prims.layout import contiguous_strides
+from prims.sizes import ceil_div
 
 _PADDING = 4  # floats after each row of partial sums, to spread them over the banks
 
@@ -80,7 +81,7 @@ class Epilogue:
             (stored, lowering.value(node, coordinates(self.position, node.shape, contiguous_strides(node.shape))))
             for stored, node in results.stores
         ]
-        self.fetches = draft.fetches([term for _, term in self.values], -(-self.own // (WARP * sharing.warps)))
+        self.fetches = draft.fetches([term for _, term in self.values], ceil_div(self.own, WARP * sharing.warps))
 
     def declare(self) -> None:
         self.draft.shared("float", "partials", 4 * self.sharing.warps * self.lines * self.pitch)

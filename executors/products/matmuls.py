@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 import prims
-from executors.products.regions import is_fixed
 from prims.graph import Node
+from prims.sizes import is_symbolic
 
 aten = torch.ops.aten
 MAX_ROWS = 16
@@ -40,7 +40,7 @@ def as_matmul(call: Node) -> Matmul | None:
     if call.prim is not prims.matmul or call.args[0] not in _OPERATORS:
         return None
     _, (*bias, left, right), keywords = call.args
-    if not is_fixed((left.spec, right.spec, keywords)) or left.dtype not in _DTYPES:
+    if is_symbolic((left.spec, right.spec, keywords)) or left.dtype not in _DTYPES:
         return None
     (*batch, height, depth), width = left.shape, right.shape[-1]
     flipped = width < height

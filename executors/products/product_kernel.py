@@ -27,6 +27,7 @@ from executors.products.tiling import (
     find_storage,
 )
 from executors.scheduling.heuristics import ceil_power
+from prims.sizes import ceil_div
 
 _TILE_ROWS = 8  # that one instruction of the tensor cores takes
 _MAX_PLAIN_ROWS = 8  # that CUDA cores multiply as fast as memory delivers float32 weights
@@ -48,7 +49,7 @@ class _Section:
         self.tiling = choose_tiling(
             matmul, storage, len(self.matmuls), self.on_tensor_cores, self.staged, draft.properties
         )
-        self.row_tiles = -(-matmul.count // _TILE_ROWS)
+        self.row_tiles = ceil_div(matmul.count, _TILE_ROWS)
 
     def _weight(self, matmul: Matmul, batch: Index, depth: Index, column: Index) -> Term:
         def at(depth: Index, column: Index) -> tuple[Index, ...]:
@@ -84,10 +85,10 @@ class _Section:
             TUNING.weight_registers // max(self.weights.registers, 1),
             TUNING.fetch_registers // max(sum(fetches.registers for fetches in self.in_flight), 1),
         )
-        own_steps = -(-tiling.steps // (sharing.warps * sharing.cluster))
-        fewest = -(-own_steps // max(most, 1))
+        own_steps = ceil_div(tiling.steps, sharing.warps * sharing.cluster)
+        fewest = ceil_div(own_steps, max(most, 1))
         self.rounds = next((n for n in range(fewest, fewest * 3 // 2 + 1) if own_steps % n == 0), fewest)
-        self.slots = -(-own_steps // self.rounds)
+        self.slots = ceil_div(own_steps, self.rounds)
         for fetches in self.in_flight:
             fetches.slots = self.slots
 

@@ -13,7 +13,7 @@ import torch
 import prims
 from executors.products.matmuls import Matmul, as_matmul
 from executors.products.product_kernel import write_products
-from executors.products.regions import Region, Surroundings, is_elementwise, is_fixed, is_free
+from executors.products.regions import Region, Surroundings, is_elementwise, is_free
 from executors.products.rows import ROW_REDUCTIONS
 from prims.graph import Node
 from prims.layout import contiguous_strides, same_strides
@@ -76,7 +76,7 @@ class ProductFinder:
             if node.prim not in ROW_REDUCTIONS or node.dtype is not torch.float32:
                 return False
             source, dims = node.args
-            if not (is_fixed(source.spec) and self.around.can_read(source)) or dims != (len(source.shape) - 1,):
+            if not self.around.can_read(source) or dims != (len(source.shape) - 1,):
                 return False
             return (source.shape[-1], source.numel) == (matmul.depth, matmul.batch * matmul.count * matmul.depth)
 

@@ -8,7 +8,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import prims
 from executors.cuda.expressions import STORAGE
@@ -16,7 +15,7 @@ from executors.passes.legalize import Destination
 from executors.products.templates import GeneratedKernel, Inputs, Template, write_once
 from prims.graph import INPUT, PICK, Graph, Node, Update, interpret, walk_back
 from prims.prim import Kind, Prim, Spec, substitute
-from prims.sizes import Symbolic
+from prims.sizes import is_symbolic
 
 _MAX_OPERATIONS = 64  # that one operand takes in
 _MAX_SELECTIONS = 6  # of those that choose between sources, each of which may double the work
@@ -59,13 +58,6 @@ class Region:
             new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
         updates = [Update(new[target], new[value]) for target, value in self.updates]
         return Graph(inputs, [new[node] for node in self.results], updates)
-
-
-def is_fixed(value: Any) -> bool:
-    """Whether no size or number in a spec, or in a node's arguments, is symbolic."""
-    if isinstance(value, tuple):
-        return all(map(is_fixed, value))
-    return not isinstance(value, Symbolic)
 
 
 def is_elementwise(node: Node) -> bool:
@@ -114,7 +106,7 @@ class Surroundings:
     def can_read(self, node: Node) -> bool:
         spec = node.spec
         here = isinstance(spec, Spec) and spec.device == self.destination.device
-        return here and spec.dtype in STORAGE and is_fixed(spec) and node.numel > 0
+        return here and spec.dtype in STORAGE and not is_symbolic(spec) and node.numel > 0
 
     def can_compute(self, node: Node) -> bool:
         """Whether each of its elements is a term."""
@@ -122,7 +114,7 @@ class Surroundings:
             return False
         if node.prim is prims.cat and len(node.operands) > _MAX_PARTS:
             return False
-        if not (all(map(self.can_read, (node, *node.operands))) and is_fixed(node.args)):
+        if is_symbolic(node.args) or not all(map(self.can_read, (node, *node.operands))):
             return False
         return node.prim.kind is Kind.VIEW or self.destination.cannot_generate(node) is None
 

@@ -20,6 +20,7 @@ from executors.scheduling.heuristics import ceil_power
 from prims.graph import Node, ancestors
 from prims.layout import contiguous_strides
 from prims.prim import Kind
+from prims.sizes import ceil_div
 
 ROW_REDUCTIONS = (prims.sum, prims.mean, prims.var, prims.amax)
 
@@ -105,7 +106,7 @@ class StagedRows(Rows):
     def __init__(self, draft: Draft, tiling: Tiling, names: Sequence[str], packed: bool, warps: int) -> None:
         super().__init__(draft, tiling, names, packed)
         self.warps, self.threads = warps, WARP * warps // ceil_power(self.matmul.count)
-        self.turns = -(-tiling.runs // self.threads)
+        self.turns = ceil_div(tiling.runs, self.threads)
         self.passes: list[_Pass] = []
         reductions = [node for node in ancestors([self.matmul.rows]) if node.prim.kind is Kind.REDUCTION]
         for node in reductions:

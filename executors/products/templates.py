@@ -25,6 +25,7 @@ from prims.fingerprint import structure
 from prims.graph import INPUT, Graph, Node
 from prims.layout import span
 from prims.prim import Kind
+from prims.sizes import ceil_div
 
 WARP = 32
 _REMEMBERED = 256  # kernels
@@ -140,7 +141,7 @@ class Draft:
     def shared(self, type: str, name: str, nbytes: int) -> None:
         """Declares an array in shared memory."""
         self.line(f"{type}* const {name} = ({type}*)(shared + {self._placed});")
-        self._placed += -(-nbytes // WIDEST) * WIDEST
+        self._placed += ceil_div(nbytes, WIDEST) * WIDEST
         self.shared_bytes = max(self.shared_bytes, self._placed)
 
     @contextmanager

@@ -17,6 +17,7 @@ from executors.products.matmuls import Matmul
 from executors.products.templates import Declined
 from executors.target import Properties
 from prims.graph import Node
+from prims.sizes import ceil_div
 
 LANES_ACROSS, LANES_DEEP = 8, 4
 _SHORTEST_RUN, _LONGEST_RUN, _MOST_COLUMNS = 4, 32, 16
@@ -95,20 +96,20 @@ class Tiling:
 
     @property
     def runs(self) -> int:
-        return -(-self.matmul.depth // self.depth)
+        return ceil_div(self.matmul.depth, self.depth)
 
     @property
     def steps(self) -> int:
-        return -(-self.runs // LANES_DEEP)
+        return ceil_div(self.runs, LANES_DEEP)
 
     @property
     def patches(self) -> int:
         """Across the whole weight."""
-        return -(-self.matmul.width // self.columns)
+        return ceil_div(self.matmul.width, self.columns)
 
     @property
     def tiles(self) -> int:
-        return -(-self.patches // LANES_ACROSS)
+        return ceil_div(self.patches, LANES_ACROSS)
 
     @property
     def tile_width(self) -> int:
@@ -137,7 +138,7 @@ def choose_tiling(
     def fits(columns: int) -> bool:
         stretch = 0 if storage.along_depth else LANES_ACROSS * columns * storage.itemsize // storage.column_packing
         cluster = min(properties.max_cluster, 2) if stretch > TUNING.long_stretch else properties.max_cluster
-        rows_held = 2 * -(-matmul.count // 8) if on_tensor_cores else matmul.count
+        rows_held = 2 * ceil_div(matmul.count, 8) if on_tensor_cores else matmul.count
         blocks = matmul.batch * matmul.width / (LANES_ACROSS * columns) * cluster
         has_registers = products * columns * rows_held <= TUNING.sum_registers and columns * depth <= 128
         return has_registers and blocks >= TUNING.least_busy * properties.multiprocessors

@@ -6,6 +6,7 @@ from importlib.resources import files
 from itertools import accumulate
 
 from executors.target import Built, Code, Target
+from prims.sizes import ceil_div
 
 _COPIES = 128  # in one launch: their parameters fit the 4 KB that every driver allows
 _THREADS = 256
@@ -32,7 +33,7 @@ class Copies:
         for first in range(0, len(regions), _COPIES):
             batch = regions[first : first + _COPIES]
             addresses, sizes = zip(*batch, *[(0, 0)] * (_COPIES - len(batch)))
-            *starts, blocks = accumulate((-(-size // _BLOCK_BYTES) for size in sizes), initial=0)
+            *starts, blocks = accumulate((ceil_div(size, _BLOCK_BYTES) for size in sizes), initial=0)
             constant = struct.pack(f"={2 * _COPIES}Q{_COPIES}II4x", *addresses, *sizes, *starts, inward)
             pack = struct.Struct(f"={len(batch)}Q{8 * (_COPIES - len(batch))}x").pack
             if blocks:

@@ -25,9 +25,9 @@ from executors.launching.executable import (
     Tensor,
 )
 from executors.launching.launcher import find_operator
-from executors.torch_hooks import argument_names
 from prims.prim import PRIMS, Kind
 from prims.sizes.symbols import evaluator
+from prims.torch_hooks import named_arguments
 
 # These never wait for the device or read its data on the host.
 _CAPTURED_PRIMS = {"matmul", "convolution", "convolution_backward", "attention", "attention_backward", "reinterpret"}
@@ -119,8 +119,7 @@ def obstacle(step: Step, device: torch.device, elsewhere: set[int]) -> str | Non
         return f"{name}, whose operands are not on {device}"
     if step.prim not in _CAPTURED_PRIMS and not name.startswith(_CAPTURED_OPERATORS):
         return f"{name}, which may need the host"
-    args, keywords = step.args
-    if (dict(zip(argument_names(find_operator(name)), args)) | dict(keywords)).get("dropout_p"):
+    if named_arguments(find_operator(name), *step.args).get("dropout_p"):
         return f"{name}, whose dropout draws from the generator"
     return None
 

@@ -7,6 +7,7 @@ import torch
 
 from prims.library import call, infer
 from prims.prim import Kind, Prim, substitute
+from prims.torch_hooks import named_arguments
 from refs.core.value import Untraceable
 from refs.torch_hooks import OpOverload
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
@@ -34,10 +35,6 @@ def is_collective(op: OpOverload) -> bool:
     return op.namespace in _COMMUNICATION
 
 
-def _by_name(op: OpOverload, args: tuple, keywords: Any) -> dict[str, Any]:
-    return dict(zip((a.name for a in op._schema.arguments), args)) | dict(keywords)
-
-
 def _written(op: OpOverload) -> list[str]:
     declared = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     hides_updates = op.namespace == "aten" and op.overloadpacket.__name__ in _UPDATE_STATISTICS
@@ -52,7 +49,7 @@ def _call_on_copies(op: OpOverload, args: tuple, keywords: tuple) -> tuple:
         copies.append(tensor.clone())
         return copies[-1]
 
-    named = _by_name(op, args, keywords)
+    named = named_arguments(op, args, keywords)
     for name in _written(op):
         if name in named:
             named[name] = substitute(named[name], torch.Tensor, copy)
@@ -112,7 +109,7 @@ def record_fallback(tracer: Tracer, op: OpOverload, args: tuple, kwargs: dict[st
             raise Untraceable(f"{op} takes a {type(leaf).__name__}, which a graph cannot hold")
 
     check((args, tuple(kwargs.values())))
-    named = _by_name(op, args, kwargs)
+    named = named_arguments(op, args, kwargs)
     targets: list[Traced] = []
     for name in _written(op):
         substitute(named.get(name), Traced, targets.append)

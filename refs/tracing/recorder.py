@@ -21,6 +21,7 @@ from prims.library import LIBRARY_PRIMS
 from prims.prim import Kind, Prim, Spec, substitute
 from prims.sizes import Symbolic, Symbols, is_symbolic
 from prims.sizes.symint import to_torch
+from prims.torch_hooks import named_arguments
 from refs.core.dispatch import Dispatcher, by_ref
 from refs.core.value import Number, Untraceable, Value, convert_leaves
 from refs.mode import call_function
@@ -298,7 +299,7 @@ def _draws(prim: Prim, args: tuple) -> bool:
     op, values, keywords = args[:3]
     if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in str(op):
         return False
-    named = dict(zip((a.name for a in op._schema.arguments), values)) | dict(keywords)
+    named = named_arguments(op, values, keywords)
     return prim is not prims.attention or bool(named.get("dropout_p"))
 
 
