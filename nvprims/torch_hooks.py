@@ -112,36 +112,48 @@ def call_event(method: str, event_number: int, stream_number: int) -> None:
     getattr(event, method)(stream)
 
 
-def dynamo_settings(settings: dict[str, Any]) -> Callable[[], Callable[[], None]]:
-    """A function that makes these settings, and returns one that takes them back."""
-    return torch._dynamo.config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
-
-
 def dynamo_errors() -> tuple[type[Exception], ...]:
     return (torch._dynamo.exc.TorchDynamoException,)
 
 
-def skip_failing_frames(compiled: Any, tell: Callable[[Any, Exception], None]) -> None:
-    """Makes what `torch.compile` returned leave to Python each frame on which Dynamo fails, and `tell` its code."""
-    converter = _callback_of(compiled)._torchdynamo_orig_backend
-    convert, expected = converter._inner_convert, torch._dynamo.exc
+def adapt_frame_compiler(
+    compiled: Any, settings: dict[str, Any], tell: Callable[[Any, Exception], None] | None
+) -> None:
+    """Makes what `torch.compile` returned compile its frames under these settings of Dynamo's.
 
-    class Lenient:
+    With `tell`, it leaves to Python each frame on which Dynamo fails, and tells that frame's code.
+    """
+    callback, errors = _callback_of(compiled), torch._dynamo.exc
+
+    class Adapted:
+        def __init__(self, convert: Any) -> None:
+            self.convert = convert
+
         def __getattr__(self, name: str) -> Any:
-            return getattr(convert, name)
+            return getattr(self.convert, name)
 
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                return convert(frame, *args, **kwargs)
-            except (expected.Unsupported, expected.UserError):
-                raise
+                with torch._dynamo.config.patch(settings):
+                    return self.convert(frame, *args, **kwargs)
             except Exception as failure:
+                if tell is None or isinstance(failure, (errors.Unsupported, errors.UserError)):
+                    raise
                 if _break_at_missing_shape_rule(failure):
                     return self(frame, *args, **kwargs)
                 tell(frame.f_code, failure)
                 skip_frame(str(failure))
 
-    converter._inner_convert = Lenient()
+    def adapted(converter: Any) -> Any:
+        """Under DDP, Dynamo compiles with a clone of it."""
+        clone, kind = converter._clone_with_backend, type(converter)
+        converter._inner_convert = Adapted(converter._inner_convert)
+        cloning = staticmethod(lambda backend: adapted(clone(backend)))
+        converter.__class__ = type(kind.__name__, (kind,), {"_clone_with_backend": cloning})
+        return converter
+
+    converter = callback._torchdynamo_orig_backend
+    callback._torchdynamo_orig_backend = adapted(converter) if tell else Adapted(converter)
 
 
 def _callback_of(compiled: Any) -> Any:

@@ -10,6 +10,7 @@ import collections
 import enum
 import functools
 import math
+import operator
 import os
 import random
 import sys
@@ -27,6 +28,7 @@ from nvprims.capture.places import Unproven
 from nvprims.capture.state import State
 from refs.core.value import Untraceable
 
+_GET = types.MappingProxyType.get
 _CACHED = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _STEADY_PACKAGES = ("torch", "nvprims", "typing", "abc", "enum")
@@ -39,16 +41,19 @@ Test = tuple[str, tuple[str, ...]]  # Python with a `{}` for each of some paths,
 
 class BlindSpots:
     def __init__(self) -> None:
-        self._classes: dict[type, tuple[Any, int, Any]] = {}  # each one's members, their number, and the methods
-        self._global_hooks = [(hooks, dict(hooks)) for hooks in torch_hooks.global_module_hooks()]
+        self._counts: dict[type, int] = {}  # of the members of each class that is watched
+        self._methods: dict[tuple[type, str], Any] = {}  # those that a frame may have called
+        self._watched: tuple[list, ...] = ([], [], [], [], [])  # the same as flat lists, to be compared on each call
+        self._hooks = torch_hooks.global_module_hooks()
+        self._hooks_before = [hooks.copy() for hooks in self._hooks]
         self.refused = ""  # why the latest frame was refused
 
     def is_stale(self) -> bool:
         """Whether something has changed that every frame so far may have assumed."""
-        for members, count, methods in tuple(self._classes.values()):
-            if len(members) != count or not methods <= members.items():
-                return True
-        return any(hooks != before for hooks, before in self._global_hooks)
+        namespaces, counts, owners, names, methods = self._watched
+        if list(map(len, namespaces)) != counts or self._hooks != self._hooks_before:
+            return True
+        return any(map(operator.is_not, map(_GET, owners, names), methods))
 
     def review(self, guards: Sequence[Any]) -> list[bool]:
         """Dynamo's `guard_filter_fn`. It keeps every guard."""
@@ -61,19 +66,30 @@ class BlindSpots:
         if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _new_member():
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
-        for value in values:
-            self._watch(value if isinstance(value, type) else type(value))
+        self._watch({value if isinstance(value, type) else type(value) for value in values}, names, set(codes))
         tests = [*_distinctness(paths), *_signs_and_settings(paths)]
         if any(bytecode.read(code).catches for code in codes):
             tests += _absences(paths)
         torch_hooks.add_guard(guards, [text.format(*places) for text, places in tests], _HELPERS)
         return [True] * len(guards)
 
-    def _watch(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base not in self._classes and _may_be_patched(base):
-                methods = {name: member for name, member in vars(base).items() if hasattr(type(member), "__get__")}
-                self._classes[base] = vars(base), len(vars(base)), methods.items()
+    def _watch(self, kinds: set[type], names: set[str], codes: set[types.CodeType]) -> None:
+        for base in filter(_may_be_patched, {base for kind in kinds for base in kind.__mro__}):
+            self._counts.setdefault(base, len(vars(base)))
+            for name, member in vars(base).items():
+                if hasattr(type(member), "__get__") and (name in names or _may_have_run(name, member, codes)):
+                    self._methods.setdefault((base, name), member)
+        self._watched = (
+            *(list(map(vars, self._counts)), list(self._counts.values())),
+            *([vars(base) for base, _ in self._methods], [name for _, name in self._methods]),
+            list(self._methods.values()),
+        )
+
+
+def _may_have_run(name: str, member: Any, codes: set[types.CodeType]) -> bool:
+    """For a method that no code names: Python or a module may call it, or code may compute its name."""
+    function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+    return name.startswith("__") or name == "forward" or getattr(function, "__code__", None) in codes
 
 
 def _may_be_patched(kind: type) -> bool:

@@ -66,16 +66,13 @@ class Capture:
                 entry, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
             )
             self._failed: list[types.CodeType] = []  # Python runs these, and so raises eager's error if there is one
-            if not self._whole:
-                torch_hooks.skip_failing_frames(self._run, self._note_failure)
-            self._configure = torch_hooks.dynamo_settings(_SETTINGS)
+            torch_hooks.adapt_frame_compiler(self._run, _SETTINGS, None if self._whole else self._note_failure)
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
         if self.blind_spots.is_stale():
             self._start()
         outer, failures, refused = session.ran, len(self._failed), self.blind_spots.refused
-        restore = self._configure()
         try:
             session.ran = ran
             if not self._options.strict and not session.rehearsal:
@@ -93,7 +90,6 @@ class Capture:
             raise
         finally:
             session.ran = outer
-            restore()
 
     def _note_failure(self, code: types.CodeType, failure: Exception) -> None:
         self._failed.append(code)

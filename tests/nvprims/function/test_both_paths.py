@@ -79,6 +79,7 @@ def test_a_model_that_is_given_an_attention_mask_is_fused(device, executor):
     fast, mask = nvprims.jit(model, executor=executor), (torch.arange(4, device=device) < 3).expand(2, 4).long()
     with torch.no_grad():
         assert_close(fast(ids, attention_mask=mask).last_hidden_state, model(ids, attention_mask=mask)[0])
+    assert len(fast.forward.report.forward.graphs) == 1
     assert fast.forward.report.kernels and all(fallback.library for fallback in fast.forward.report.fallbacks)
 
 
