@@ -5,8 +5,8 @@ import torch
 
 import nvprims
 import refs
+from refs.core import dispatch
 from refs.core.registry import lookup
-from refs.tracing import recorder
 
 aten = torch.ops.aten
 
@@ -18,7 +18,7 @@ def test_running_statistics_are_updated_though_the_schema_hides_it(with_ref, dev
         return mean + var
 
     if not with_ref:
-        monkeypatch.setattr(recorder, "lookup", lambda op: None if op is aten.native_batch_norm.default else lookup(op))
+        monkeypatch.setattr(dispatch, "lookup", lambda op: None if op is aten.native_batch_norm.default else lookup(op))
     x = torch.arange(12.0, device=device).view(4, 3)
     expected, actual = ([torch.zeros(3, device=device), torch.ones(3, device=device)] for _ in range(2))
     jitted = nvprims.jit(step, executor="aten")
