@@ -1,6 +1,5 @@
 """What the backend has compiled once, a later process neither traces, plans nor builds."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
@@ -11,16 +10,6 @@ from executors.driver import generated
 from nvprims.autograd import function
 from refs.core import registry
 from tests.nvprims.test_faults import python
-
-
-@pytest.fixture(autouse=True)
-def own_traces(monkeypatch):
-    """The kernels stay in the shared cache."""
-    entries = {}
-    monkeypatch.setattr(
-        nvprims.calls.stored, "disk_cache", type("Disk", (), {"read": entries.get, "write": entries.__setitem__})
-    )
-    return entries
 
 
 def afresh(fn, calls, executor, use=lambda y, args: y):
