@@ -15,6 +15,8 @@ from prims.sizes import hint, identical
 LEAST_DONATED_BYTES = 2**20  # asking who else holds an input costs the host more than an allocation
 _MAKE_OWN_RESULTS = (prims.matmul, prims.convolution, prims.convolution_backward)  # others may return views
 
+_Step = PlannedLaunch | Node | Update
+
 
 def _buffer(node: Node) -> Hashable:
     """Equal for nodes in the same memory. Two nodes may pick the same result of a call."""
@@ -22,17 +24,25 @@ def _buffer(node: Node) -> Hashable:
     return (root.args[0], root.args[1]) if root.prim is PICK else root
 
 
-def _used_by(step: PlannedLaunch | Node | Update) -> list[Node]:
+def _used_by(step: _Step) -> list[Node]:
     if isinstance(step, PlannedLaunch):
         sources = [p.source[0] if p.kind == "host" else p.source for p in step.source.parameters]
         return [source for source in sources if isinstance(source, Node)]
     return list(step) if isinstance(step, Update) else list(step.operands)
 
 
-def _may_keep_operands(step: PlannedLaunch | Node | Update) -> bool:
+def _may_keep_operands(call: Node) -> bool:
     """Whether their memory may be in use after it: by a view that it returns, or by code that we do not know."""
-    is_call = isinstance(step, Node) and step.prim is not PICK
-    return is_call and (step.prim.kind is not Kind.LIBRARY or step.prim is prims.reinterpret)  # type: ignore[union-attr]
+    return call.prim is not PICK and (call.prim.kind is not Kind.LIBRARY or call.prim is prims.reinterpret)
+
+
+def _private_buffers(plan: Plan, donated: set[Node]) -> set[Hashable]:
+    """Those that nothing refers to after their last use."""
+    calls = [step for step in plan.steps if isinstance(step, Node)]
+    created = [node for step in plan.steps if isinstance(step, PlannedLaunch) for node in step.creates]
+    returned = [call for call in calls if call.prim is PICK and call.args[0].prim in _MAKE_OWN_RESULTS]
+    kept = [operand for call in calls if _may_keep_operands(call) for operand in call.operands]
+    return set(map(_buffer, (*donated, *created, *returned))) - set(map(_buffer, (*kept, *plan.graph.outputs)))
 
 
 def _choose(plan: Plan) -> Iterator[tuple[PlannedLaunch, str, Node, Node]]:
@@ -40,15 +50,7 @@ def _choose(plan: Plan) -> Iterator[tuple[PlannedLaunch, str, Node, Node]]:
     graph = plan.graph
     last_use = {_buffer(node): step for step in plan.steps for node in _used_by(step)}
     donated = {graph.inputs[i] for i in graph.donated if hint(graph.inputs[i].nbytes) >= LEAST_DONATED_BYTES}
-    free: set[Hashable] = {*donated}
-    for step in plan.steps:
-        if isinstance(step, PlannedLaunch):
-            free.update(map(_buffer, step.creates))
-        elif isinstance(step, Node) and step.prim is PICK and step.args[0].prim in _MAKE_OWN_RESULTS:
-            free.add(_buffer(step))
-    free -= {_buffer(node) for step in plan.steps if _may_keep_operands(step) for node in _used_by(step)}
-    free -= set(map(_buffer, graph.outputs))
-
+    free = _private_buffers(plan, donated)
     for step in plan.steps:
         if isinstance(step, PlannedLaunch):
             users, unplaced = Counter(map(_buffer, _used_by(step))), set(step.creates)
@@ -85,7 +87,7 @@ def _accumulating(plan: Plan) -> dict[Node, Node]:
     return found
 
 
-def _is_pick(step: PlannedLaunch | Node | Update) -> bool:
+def _is_pick(step: _Step) -> bool:
     return isinstance(step, Node) and step.prim is PICK
 
 
@@ -97,7 +99,7 @@ def reuse_buffers(plan: Plan) -> Plan:
         reused[result] = dead
         overwritten[launch.source.code.text].add(field)
 
-    def rewritten(step: PlannedLaunch | Node | Update) -> PlannedLaunch | Node | Update:
+    def rewritten(step: _Step) -> _Step:
         if not isinstance(step, PlannedLaunch) or not (fields := overwritten.get(step.source.code.text)):
             return step
         source = complete(step.source.code.name, step.jobs[0].schedule, [job.template for job in step.jobs], fields)

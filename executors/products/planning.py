@@ -9,8 +9,9 @@ from executors.options import Options
 from executors.passes.legalize import Destination
 from executors.products.attention_regions import AttentionFinder
 from executors.products.product_regions import ProductFinder
-from executors.products.regions import GENERATED as GENERATED
 from executors.products.regions import Surroundings
+from executors.products.rewriting import GENERATED as GENERATED
+from executors.products.rewriting import with_kernels
 from executors.products.templates import GeneratedKernel
 from executors.program import Kernel
 from prims.graph import PICK, Graph, Node
@@ -31,7 +32,7 @@ def generate_library_calls(
     finders = {prims.matmul: ProductFinder(around).visit, prims.attention: AttentionFinder(around, options).visit}
     for call in calls:
         finders[call.prim](call)
-    return around.rewritten() if around.found else graph
+    return with_kernels(graph, around.found) if around.found else graph
 
 
 def bind(node: Node, picks: Sequence[Node], after: Collection[int]) -> tuple[KernelSource, list[Node], Kernel, int]:

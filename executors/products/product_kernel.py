@@ -81,6 +81,11 @@ class _Section:
         else:
             self.rows = LoadedRows(draft, tiling, names, self.on_tensor_cores)
         self.in_flight = [self.weights, *([self.rows.fetches] if self.on_tensor_cores and not self.staged else [])]
+        self._fill_registers()
+
+    def _fill_registers(self) -> None:
+        """Divides a warp's steps into `rounds` of `slots` in flight: evenly, if that takes few more rounds."""
+        tiling, sharing = self.tiling, self.sharing
         most = min(
             TUNING.weight_registers // max(self.weights.registers, 1),
             TUNING.fetch_registers // max(sum(fetches.registers for fetches in self.in_flight), 1),
@@ -110,29 +115,21 @@ class _Section:
             draft.define(
                 **{name: f"min(across + {_TILE_ROWS * i}, {count - 1})" for i, name in enumerate(self.rows.names)}
             )
-        staged = self.rows if isinstance(self.rows, StagedRows) else None
-        if staged:
-            staged.declare()
+        epilogue = Epilogue(draft, self.results, self.tiling, self.sharing)
+        if isinstance(self.rows, StagedRows):
+            self.rows.declare()
         for fetches in self.in_flight:
             fetches.declare()
-        epilogue = Epilogue(draft, self.results, self.tiling, self.sharing)
         epilogue.declare()
         if not self.loops:
             draft.define(tile="first_tile")
-        for early in (True, False):
-            if not early:
-                draft.line("nv::wait_for_previous_kernel();")
-                draft.line("nv::let_next_kernel_start();")
-                self._look_up_matrices(scope)
-            if staged:  # loads return in order, and these are needed first
-                staged.issue(scope, early)
-            if any(fetches.due(early) for fetches in self.in_flight):
-                with draft.loop("slot", self.slots):
-                    self._issue(scope, "first_tile", "0", early=early)
-            if not self.loops:
-                epilogue.issue(scope, early)
-        if staged:
-            staged.stage(scope)
+        self._issue_first_fetches(scope, epilogue, early=True)
+        draft.line("nv::wait_for_previous_kernel();")
+        draft.line("nv::let_next_kernel_start();")
+        self._look_up_matrices(scope)
+        self._issue_first_fetches(scope, epilogue, early=False)
+        if isinstance(self.rows, StagedRows):
+            self.rows.stage(scope)
         if not self.loops:
             self._tile(scope, epilogue)
             return
@@ -140,6 +137,15 @@ class _Section:
         with draft.block(f"for (Index tile = first_tile; tile < {self.tiling.tiles}; tile += {self.places})"):
             epilogue.issue(scope, None)
             self._tile(scope, epilogue)
+
+    def _issue_first_fetches(self, scope: Unpacker, epilogue: Epilogue, early: bool) -> None:
+        if isinstance(self.rows, StagedRows):  # loads return in order, and these are needed first
+            self.rows.issue(scope, early)
+        if any(fetches.due(early) for fetches in self.in_flight):
+            with self.draft.loop("slot", self.slots):
+                self._issue(scope, "first_tile", "0", early=early)
+        if not self.loops:
+            epilogue.issue(scope, early)
 
     def _look_up_matrices(self, scope: Unpacker) -> None:
         """Loads the indices that choose a whole weight, as of an expert, so that no step has to."""

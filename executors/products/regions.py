@@ -1,4 +1,4 @@
-"""Cuts regions out of a graph, and puts one node that launches a kernel in the place of each.
+"""Cuts regions out of a graph, each of which becomes one kernel.
 
 A region is a library call or a few, and the work around them that their kernel takes in. It is handed to the kernel's
 writer as a graph of its own, so regions that are alike, as the layers of a model are, are written once.
@@ -6,15 +6,15 @@ writer as a graph of its own, so regions that are alike, as the layers of a mode
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 
 import prims
 from executors.cuda.expressions import STORAGE
 from executors.passes.legalize import Destination
 from executors.products.templates import GeneratedKernel, Inputs, Template, write_once
-from prims.graph import INPUT, PICK, Graph, Node, Update, interpret, walk_back
-from prims.prim import Kind, Prim, Spec, substitute
+from prims.graph import INPUT, PICK, Graph, Node, Update
+from prims.prim import Kind, Spec, substitute
 from prims.sizes import is_symbolic
 
 _MAX_OPERATIONS = 64  # that one operand takes in
@@ -23,19 +23,6 @@ _MAX_PARTS = 8  # of a cat
 _MAX_OPERANDS = 64
 _SELECTIONS = (prims.cat, prims.pad, prims.overlay)
 _MOVES = (prims.clone, prims.gather, prims.iota, prims.full, *_SELECTIONS)
-
-
-def _compute_by_prims(kernel: GeneratedKernel, operands: tuple) -> tuple:
-    return tuple(interpret(kernel.graph.outputs, dict(zip(kernel.graph.inputs, operands))))
-
-
-GENERATED = Prim(
-    "generated",
-    Kind.GRAPH,
-    lambda kernel, operands: tuple(node.spec for node in kernel.graph.outputs),
-    _compute_by_prims,
-    "The outputs of `kernel.graph` on these operands, by a kernel that also makes that graph's updates.",
-)
 
 
 @dataclass
@@ -165,51 +152,18 @@ class Surroundings:
         if len(operands) > _MAX_OPERANDS or not all(a.root is a and self.can_read(a) for a in operands):
             return False
         misaligned = tuple(number for number, a in enumerate(operands) if _first_memory(a) in self.misaligned)
-        # A kernel of ours runs first, and lets no other start before all that preceded this graph has finished.
-        follows_a_kernel = any(a in self.stored or a.prim.kind not in (Kind.LIBRARY, Kind.GRAPH) for a in operands)
-        at_rest = tuple(number for number, a in enumerate(operands) if a.prim is INPUT and follows_a_kernel)
-        kernel = write_once(template, region.as_graph(), Inputs(misaligned, at_rest), self.destination.properties)
+        inputs = Inputs(misaligned, self._at_rest(operands))
+        kernel = write_once(template, region.as_graph(), inputs, self.destination.properties)
         if kernel is not None:
             self.found.append((region, kernel))
             self.stored.update(region.results)
         return kernel is not None
 
-    def rewritten(self) -> Graph:
-        """The graph with a `GENERATED` node for each region, where the first of the region's calls was."""
-        graph = self.graph
-        region_of = {node: found for found in self.found for node in (*found[0].results, *found[0].calls)}
-        new: dict[Node, Node] = {node: node for node in graph.inputs}
+    def _at_rest(self, operands: list[Node]) -> tuple[int, ...]:
+        """The positions of those that a kernel may load while the kernel before it still runs.
 
-        def sources(node: Node) -> Sequence[Node]:
-            return region_of[node][0].operands if node in region_of else node.operands
-
-        def copy(node: Node) -> None:
-            if node not in region_of:
-                new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
-                return
-            region, kernel = region_of[node]
-            launch = Node(GENERATED, (kernel, tuple(new[a] for a in region.operands)), origin=region.calls[0].origin)
-            new.update(dict.fromkeys(region.calls, launch))
-            for number, result in enumerate(region.results):
-                new[result] = Node(PICK, (launch, number), result.spec, result.origin)
-
-        made = {update for region, _ in self.found for update in region.updates}
-        updates = [update for update in graph.updates if update not in made]
-        effects = [*graph.effects, *(node for region, _ in self.found if region.updates for node in region.results)]
-        ends = [*graph.outputs, *effects, *(node for update in updates for node in update)]
-        live = walk_back(ends, lambda node: False, sources)
-        for node in sorted({*live, *(region.calls[0] for region, _ in self.found)}, key=lambda node: node.number):
-            waiting = [node]  # a region may read what came after its first call, which then moves up
-            while waiting:
-                if waiting[-1] in new:
-                    waiting.pop()
-                elif missing := [source for source in sources(waiting[-1]) if source not in new]:
-                    waiting += missing
-                else:
-                    copy(waiting.pop())
-        return replace(
-            graph,
-            outputs=[new[node] for node in graph.outputs],
-            updates=[Update(new[target], new[value]) for target, value in updates],
-            effects=[new[node] for node in effects],
-        )
+        Whatever preceded this graph may be writing its inputs. But if an operand comes from a kernel of ours, all that
+        has finished, as ours wait before they let the next start. The graph's own updates follow every read.
+        """
+        follows_a_kernel = any(a in self.stored or a.prim.kind not in (Kind.LIBRARY, Kind.GRAPH) for a in operands)
+        return tuple(number for number, a in enumerate(operands) if follows_a_kernel and a.prim is INPUT)

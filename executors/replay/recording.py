@@ -4,88 +4,26 @@ Every result is copied out of the graph's memory into a new tensor, so no later 
 are saved for backward stay where they are. Those are *lent*: the graph does not run again until all have died.
 """
 
-import struct
-import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import repeat
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from executors.launching.executable import Call, Executable, HostElement, Launch, Seed
-from executors.launching.launcher import Launcher, build_launcher, seed_fields
+from executors.launching.launcher import Launcher, build_launcher
 from executors.replay.copies import Copies
-from executors.replay.device import CaptureError, DeviceGraph, GraphDevice
+from executors.replay.device import CaptureError, GraphDevice
+from executors.replay.host_launches import HostLaunch
 from executors.replay.memory import Pool
-from executors.target import Target
+from executors.replay.placement import Places
+from executors.replay.tensors import LENT, extent_of, forms_of, picker, stand_in
 from executors.torch_hooks import address_of, plain_calls, reinterpret, user_counter
-from prims.layout import span
-
-LENT: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # they keep their addresses from call to call
-
-
-def extent_of(tensor: torch.Tensor) -> int:
-    return span(tensor.shape, tensor.stride()) * tensor.element_size()
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence], Sequence]:
-    """`itemgetter`, but it returns a sequence for any number of positions."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
-
-
-def forms_of(tensors: Sequence[torch.Tensor]) -> tuple:
-    return tuple([(tensor.shape, tensor.stride(), tensor.device) for tensor in tensors])
-
-
-def _stand_in(tensor: torch.Tensor, target: Target) -> torch.Tensor:
-    """New memory with the tensor's layout and alignment."""
-    shift = address_of(tensor) % 16 // tensor.element_size()
-    memory = target.empty((shift + span(tensor.shape, tensor.stride()),), (1,), tensor.dtype)
-    return reinterpret(memory, tuple(tensor.shape), tensor.stride(), shift)
-
-
-def _host_values(argument: Seed | HostElement, inputs: Sequence[torch.Tensor]) -> list:
-    tensor = inputs[argument.buffer]
-    if isinstance(argument, Seed):
-        return seed_fields(tensor)
-    return [(tensor if argument.shift is None else reinterpret(tensor, (), (), argument.shift)).item()]
-
-
-class _HostLaunch:
-    """A launch that takes seeds or scalars of the host's by value. Each replay writes the present ones into it."""
-
-    def __init__(self, step: Launch, launch: Launcher, device: GraphDevice) -> None:
-        self._struct, self._launch, self._device = struct.Struct(step.format), launch, device
-        self._arguments: list[tuple[slice, Seed | HostElement]] = []
-        field = 0
-        for argument in step.arguments:
-            width = 3 if isinstance(argument, Seed) else 1
-            if isinstance(argument, (Seed, HostElement)):
-                self._arguments.append((slice(field, field + width), argument))
-            field += width
-
-    def capture(self, blocks: int, parameters: bytes, stream: int) -> None:
-        self._launch(blocks, parameters, stream)
-        self._node, self._parameters = self._device.last_node(), parameters
-        self._fields = list(self._struct.unpack(parameters))
-
-    def update(self, graph: DeviceGraph, inputs: Sequence[torch.Tensor]) -> None:
-        for fields, argument in self._arguments:
-            self._fields[fields] = _host_values(argument, inputs)
-        if (parameters := self._struct.pack(*self._fields)) != self._parameters:
-            graph.patch(self._node, parameters)
-            self._parameters = parameters
 
 
 class Recording:
-    """`staged`, `pinned`, `written` and `checked` are positions of inputs, and `lent` of outputs.
-
-    The layouts of those in `checked` are not known to be the same at every call.
-    """
+    """`lent` has positions of outputs."""
 
     def __init__(
         self,
@@ -94,26 +32,21 @@ class Recording:
         device: GraphDevice,
         pool: Pool,
         inputs: Sequence[torch.Tensor],
-        *,
-        staged: Sequence[int],
-        pinned: Sequence[int],
-        written: Collection[int],
-        checked: Sequence[int],
+        places: Places,
         lent: Sequence[int],
     ) -> None:
         self.pool, self.last_used, self._target = pool, 0, device.target
-        self._pinned, self._checked = picker(pinned), picker(checked)
+        self._staged, self._pinned, self._updated, self._checked = map(picker, places)
         self._addresses, self._forms = self._pinned(list(map(address_of, inputs))), forms_of(self._checked(inputs))
-        given, results = self._capture(executable, kernels, device, inputs, staged)
+        given, results = self._capture(executable, kernels, device, inputs, places.staged)
 
         copied = [k for k in range(len(results)) if k not in lent]
-        updated = [i for i in staged if i in written]
-        self._staged, self._updated, self._copied = picker(staged), picker(updated), picker(copied)
+        self._copied = picker(copied)
         self._layouts = [(tuple(results[k].shape), results[k].stride(), results[k].dtype) for k in copied]
-        self._copy_in = self._copies([given[i] for i in staged], inward=True)
+        self._copy_in = self._copies(self._staged(given), inward=True)
         self._copy_out = self._copies([*self._copied(results), *self._updated(given)], inward=False)
-        places = {k: place for place, k in enumerate([*copied, *lent])}
-        self._in_order = picker([places[k] for k in range(len(results))])
+        order = {k: place for place, k in enumerate([*copied, *lent])}
+        self._in_order = picker([order[k] for k in range(len(results))])
 
         self._shapes, self._strides = [tuple(results[k].shape) for k in lent], [results[k].stride() for k in lent]
         self._lent = self._lend([results[k] for k in lent])
@@ -133,11 +66,11 @@ class Recording:
         staged: Sequence[int],
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Makes the graph. Returns the tensors that it reads, and those that it leaves its results in."""
-        self._host_launches: list[_HostLaunch] = []
+        self._host_launches: list[HostLaunch] = []
         kernels, steps = list(kernels), list(executable.steps)
         for position, step in enumerate(steps):
             if isinstance(step, Launch) and any(isinstance(a, (Seed, HostElement)) for a in step.arguments):
-                self._host_launches.append(_HostLaunch(step, kernels[step.kernel], device))
+                self._host_launches.append(HostLaunch(step, kernels[step.kernel], device))
                 steps[position] = step._replace(kernel=len(kernels))
                 kernels.append(self._host_launches[-1].capture)
         run = build_launcher(replace(executable, steps=tuple(steps)), self._target, kernels)
@@ -145,7 +78,7 @@ class Recording:
 
         def work() -> None:
             for i in staged:
-                given[i] = _stand_in(inputs[i], self._target)
+                given[i] = stand_in(inputs[i], self._target)
             results.extend(run(list(given)))
 
         # A convolution that cuDNN does not take becomes products.

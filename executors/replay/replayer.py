@@ -15,8 +15,9 @@ from executors.replay import costs
 from executors.replay.copies import copy_kernel
 from executors.replay.memory import IDLE_WHEN_SHORT, Memory
 from executors.replay.parts import is_work, mentions, written_by
-from executors.replay.placement import Placement
-from executors.replay.recording import Recording, extent_of, forms_of, picker
+from executors.replay.placement import Placement, Places
+from executors.replay.recording import Recording
+from executors.replay.tensors import extent_of, forms_of, picker
 from executors.torch_hooks import address_of, library_settings, saving_is_hooked
 
 MOST_GRAPHS = 64  # of one part: for other parameters, streams or settings, and for forwards that await their backward
@@ -47,14 +48,14 @@ class Replayer:
         asked: bool,
     ) -> None:
         self._executable, self._kernels, self._memory, self._note, self._cost = executable, kernels, memory, note, cost
-        self._lent, self._foreign, self._asked, self._target = roles.lent, roles.foreign, asked, memory.device.target
+        self._lent, self._asked, self._target = roles.lent, asked, memory.device.target
         self._plain = build_launcher(executable, self._target, kernels)
         self._calls_library = any(isinstance(step, Call) for step in executable.steps)
         used = {each.buffer for each in mentions(executable.steps) if not isinstance(each, (Seed, HostElement))}
         self._on_device = [i for i in range(executable.inputs) if i in used]
-        self._written = written_by(executable.steps).intersection(self._on_device)
+        written = written_by(executable.steps).intersection(self._on_device)
         free_bytes = costs.free_copy_bytes(cost, self._target.properties)
-        self._placement = Placement(self._on_device, self._written, roles.anchored, free_bytes)
+        self._placement = Placement(self._on_device, written, roles.foreign, roles.anchored, free_bytes)
         self._graphs: list[tuple[tuple, Recording]] = []  # each with its stream and settings; never changed in place
         self._sightings = BoundedCache(4 * MOST_GRAPHS)
         self._patience, self._misses, self._failed = _RECURRENCES, 0, False
@@ -98,35 +99,25 @@ class Replayer:
         if self._failed or is_skipped or not self._lock.acquire(blocking=False):
             return None
         try:
-            staged = self._placement.observe(inputs, addresses)
-            pinned, checked = sorted(set(self._on_device) - set(staged)), sorted({*staged, *self._foreign})
+            places = self._placement.observe(inputs, addresses)
             # The libraries set themselves up for each thread, which they must have done before a capture.
-            forms, thread = forms_of(picker(checked)(inputs)), threading.get_ident()
-            key = (thread, context, staged, tuple(picker(pinned)(addresses)), forms)
+            forms, thread = forms_of(picker(places.checked)(inputs)), threading.get_ident()
+            key = (thread, context, places.staged, tuple(picker(places.pinned)(addresses)), forms)
             if self._sightings.store(key, self._sightings.get(key, 0) + 1) < self._patience:
                 return None
             self._sightings.pop(key)
-            return self._capture(inputs, context, staged, pinned, checked)
+            return self._capture(inputs, context, places)
         finally:
             self._lock.release()
 
-    def _capture(
-        self, inputs: list[torch.Tensor], context: tuple, staged: Sequence[int], pinned: list[int], checked: list[int]
-    ) -> Recording | None:
-        if reason := self._objection(inputs, staged):
+    def _capture(self, inputs: list[torch.Tensor], context: tuple, places: Places) -> Recording | None:
+        if reason := self._objection(inputs, places):
             return self._put_off(reason)
-        needed = self._cost.memory + sum(extent_of(inputs[i]) for i in staged)
+        needed = self._cost.memory + sum(extent_of(inputs[i]) for i in places.staged)
         try:
             if (pool := self._memory.pool_for(needed, context[0], bool(self._lent), self._asked)) is None:
                 return self._put_off("a graph would hold more memory than graphs may")
-            graph = Recording(
-                *(self._executable, self._kernels, self._memory.device, pool, inputs),
-                staged=staged,
-                pinned=pinned,
-                written=self._written,
-                checked=checked,
-                lent=self._lent,
-            )
+            graph = Recording(self._executable, self._kernels, self._memory.device, pool, inputs, places, self._lent)
         except torch.OutOfMemoryError:
             return self._put_off("the device ran out of memory during capture")
         except Exception as failure:  # nothing has run, and the plain run will raise again if the call is at fault
@@ -140,7 +131,7 @@ class Replayer:
         self._note.launches += sum(map(is_work, self._executable.steps))
         return graph
 
-    def _objection(self, inputs: list[torch.Tensor], staged: Sequence[int]) -> str | None:
+    def _objection(self, inputs: list[torch.Tensor], places: Places) -> str | None:
         if any(inputs[i].device != self._target.device for i in self._on_device):
             return f"a library call takes a tensor that is not on {self._target.device}"
         if len(self._graphs) >= MOST_GRAPHS:
@@ -148,7 +139,7 @@ class Replayer:
         if len(self._graphs) >= MOST_GRAPHS:
             return f"it has {MOST_GRAPHS} graphs already, which are all in use"
         copied = sum(size for k, size in enumerate(self._cost.outputs) if k not in self._lent)
-        copied += sum(extent_of(inputs[i]) * (2 if i in self._written else 1) for i in staged)
+        copied += sum(extent_of(inputs[i]) for i in (*places.staged, *places.updated))
         if not (self._asked or costs.copies_pay(self._cost, copied, self._target.properties)):
             return "copying its inputs and results would cost more than replay saves"
         return None

@@ -1,22 +1,22 @@
 """Turns a program into one that does the same, and replays what it can."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from executors import events
 from executors.cache import BoundedCache
-from executors.launching.executable import Allocate, Call, Executable, Layout
+from executors.launching.executable import Call, Executable, Layout
 from executors.launching.launcher import build_launcher
-from executors.program import Program, ReplayNote, Run
+from executors.program import Program, ReplayNote
 from executors.replay import costs
+from executors.replay.chaining import Chain, chain_parts
 from executors.replay.cuda import CudaGraphs
 from executors.replay.memory import Memory
 from executors.replay.parts import Part, made_by, split, with_sizes
-from executors.replay.recording import picker
 from executors.replay.replayer import Replayer, Roles
 from executors.target import Target
 
@@ -48,52 +48,15 @@ def replaying(
     return _Replaying(program, MEMORIES[target], bool(wanted), saved_from, note).outer
 
 
-class _Stage(NamedTuple):
-    run: Run
-    take: Callable[[Sequence], Sequence]  # its inputs, from among all buffers
-    last_uses: list[int]
-    gives: tuple[int, ...]
-    supplied: list[int | None]  # for each of those, where in `out` the caller may supply its memory
-
-
-def _places(buffers: Sequence[int], among: set[int]) -> list[int]:
-    return [place for place, buffer in enumerate(buffers) if buffer in among]
-
-
-def _store(buffers: list, numbers: Sequence[int], tensors: list) -> None:
-    for number, tensor in zip(numbers, tensors):
-        buffers[number] = tensor
-
-
-def _chain(whole: Executable, parts: list[Part], runs: list[Run]) -> Callable[[list, Any], list]:
-    """A function that runs the parts in turn, and holds no buffer beyond its last use."""
-    positions = {step.buffer: step.output for step in whole.steps if isinstance(step, Allocate)}
-    last = {buffer: number for number, part in enumerate(parts) for buffer in part.takes}
-    *stages, final = [
-        _Stage(run, picker(p.takes), [b for b in p.takes if last[b] == n], p.gives, list(map(positions.get, p.gives)))
-        for n, (p, run) in enumerate(zip(parts, runs))
-    ]
-    blanks = [None] * (max(last, default=0) + 1 - whole.inputs)
-
-    def run_parts(inputs: list, out: Any) -> list:
-        buffers = inputs + blanks
-        inputs.clear()
-        for run, take, last_uses, gives, supplied in stages:
-            taken = list(take(buffers))
-            for buffer in last_uses:
-                buffers[buffer] = None
-            into = None if out is None else [None if k is None else out[k] for k in supplied]
-            _store(buffers, gives, run(taken, into))
-        return final.run(list(final.take(buffers)), out)
-
-    return run_parts
+def _positions(buffers: Sequence[int], among: set[int]) -> list[int]:
+    return [position for position, buffer in enumerate(buffers) if buffer in among]
 
 
 class _Replaying:
     def __init__(self, inner: Program, memory: Memory, asked: bool, saved_from: int | None, note: ReplayNote) -> None:
         self._inner, self._memory, self._asked, self._saved_from, self._note = inner, memory, asked, saved_from, note
         self._target, self._is_capturing = memory.device.target, memory.device.is_capturing
-        self._chains: dict[tuple[int, ...], Callable[[list, Any], list] | None] = {}  # None where nothing is replayed
+        self._chains: dict[tuple[int, ...], Chain | None] = {}  # None where nothing is replayed
         self._sightings, self._lock = BoundedCache(1024), threading.Lock()
         is_one_of_many = self._target.device.type == "cuda" and torch.cuda.device_count() > 1
         self.outer = replace(inner, run=self._run_on_device if is_one_of_many else self._run)
@@ -110,7 +73,7 @@ class _Replaying:
         with torch.cuda.device(self._target.device):
             return self._run(inputs, out, sizes)
 
-    def _on_new(self, sizes: tuple[int, ...]) -> Callable[[list, Any], list] | None:
+    def _on_new(self, sizes: tuple[int, ...]) -> Chain | None:
         self._inner.wait()
         whole = self.outer.executable = self._inner.executable
         with self._lock:
@@ -128,7 +91,7 @@ class _Replaying:
         count = self._sightings.store(sizes, self._sightings.get(sizes, 0) + 1)
         return count >= (_RECURRENCES_WHEN_ASKED if self._asked else _RECURRENCES_BY_DEFAULT)
 
-    def _prepare(self, whole: Executable, sizes: tuple[int, ...]) -> Callable[[list, Any], list] | None:
+    def _prepare(self, whole: Executable, sizes: tuple[int, ...]) -> Chain | None:
         assert self._inner.graph is not None
         graph = self._inner.graph.with_sizes(sizes)
         whole = with_sizes(whole, sizes) if whole.symbols else whole
@@ -150,7 +113,7 @@ class _Replaying:
             replayers[n].run if n in replayers else build_launcher(part.executable, self._target, self._inner.launchers)
             for n, part in enumerate(parts)
         ]
-        return _chain(whole, parts, runs)
+        return chain_parts(whole, parts, runs)
 
     def _why_not_by_default(self, whole: Executable, inputs: list[Layout]) -> str | None:
         cost = costs.estimate(whole, inputs, self._target.properties)
@@ -169,7 +132,9 @@ class _Replaying:
         for number, part in enumerate(parts):
             if part.capturable:
                 cost = costs.estimate(part.executable, [layouts[b] for b in part.takes], self._target.properties)
-                roles = Roles(_places(part.gives, saved), _places(part.takes, called), _places(part.takes, anchored))
+                roles = Roles(
+                    _positions(part.gives, saved), _positions(part.takes, called), _positions(part.takes, anchored)
+                )
                 if self._asked or costs.host_saving(cost, len(part.gives) - len(roles.lent)) > 0:
                     kernels = self._inner.launchers
                     replayers[number] = Replayer(

@@ -10,7 +10,7 @@ import prims
 from executors.passes.accumulators import ACCUMULATORS
 from executors.passes.split_reductions import FINISH, PARTIAL
 from executors.products.attention_calls import as_attention
-from executors.products.regions import GENERATED
+from executors.products.rewriting import GENERATED
 from prims.graph import Node, ancestors, interpret
 from prims.library import flatten
 
