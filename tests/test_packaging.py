@@ -93,3 +93,12 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
         demo, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
     )
     assert done.returncode == 0 and done.stdout.count("match eager") == 2, done.stderr
+
+
+def test_importing_leaves_torch_s_operators_the_same_objects():
+    """Export and the compilers keep tables by those objects."""
+    script = (
+        "import torch; before = dict(vars(torch.ops.aten)); import nvprims\n"
+        "print([name for name, op in before.items() if vars(torch.ops.aten)[name] is not op])"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

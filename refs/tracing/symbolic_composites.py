@@ -125,6 +125,7 @@ def _trace(native: Native, input: Tensor) -> Tensor:
 _UPSAMPLING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
 _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d
 upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
+_UPSAMPLERS = [getattr(aten, name) for name in _UPSAMPLING.split()]
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.matmul.default: _matmul,
@@ -135,7 +136,7 @@ _COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.take_along_dim.default: _take_along_dim,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.trace.default: _trace,
-    **{op.vec: functools.partial(_upsample, op.default) for op in map(aten.__getattr__, _UPSAMPLING.split())},
+    **{op.vec: functools.partial(_upsample, op.default) for op in _UPSAMPLERS},
 }
 
 
