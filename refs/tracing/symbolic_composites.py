@@ -126,6 +126,7 @@ _UPSAMPLING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsam
 _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d
 upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"""
 _UPSAMPLERS = [getattr(aten, name) for name in _UPSAMPLING.split()]
+_UPSAMPLERS = [getattr(aten, name) for name in _UPSAMPLING.split()]
 _COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     aten.matmul.default: _matmul,

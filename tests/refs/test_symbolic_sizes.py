@@ -173,6 +173,16 @@ def test_autocast_comes_before_our_composition():
         torch.testing.assert_close(jitted(x), step(x))
 
 
+def test_the_backend_resizes_to_a_size_that_varies():
+    def resize(table, x):
+        return F.interpolate(table, (x.shape[0] // 2, x.shape[1] // 2), mode="bicubic")
+
+    compiled = torch.compile(resize, backend="nvprims", dynamic=True, options={"executor": "aten"})
+    for shape in [(12, 15), (17, 10)]:
+        args = torch.rand(1, 2, 4, 4), torch.empty(shape)
+        torch.testing.assert_close(compiled(*args), resize(*args))
+
+
 def test_a_bad_call_raises_what_eager_does():
     with pytest.raises(RuntimeError, match="must match the size"):
         nvprims.jit(torch.matmul, executor="aten", dynamic=True)(torch.ones(2, 3, 4), torch.ones(5, 4, 3))
