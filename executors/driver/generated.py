@@ -83,7 +83,10 @@ def plan_graph(
             planned = make_plan(own, options, target.device, target.properties, misaligned, chooser)
             return assemble(reuse_buffers(planned), symbols)
 
-    return plan_cache.fetch(graph, options, target, misaligned, plan) if options.persistent else plan()
+    if not options.persistent:
+        return plan()
+    as_planned = options if chooser else replace(options, autotune=None)  # nothing is timed during a capture
+    return plan_cache.fetch(graph, as_planned, target, misaligned, plan)
 
 
 def compile_generated(

@@ -1,12 +1,14 @@
 """The executable is plain data, and a graph's fingerprint finds it again."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import nvprims
 import refs
 from executors.driver import generated, plain_data
-from executors.driver.compile import compile_graph
+from executors.driver.compile import compile_graph, target_for
 from executors.launching.executable import Allocate, Call, Free, Launch
 from executors.options import Options
 from prims.fingerprint import fingerprint
@@ -50,3 +52,11 @@ def test_a_stored_plan_is_not_made_again(tensors, executor, monkeypatch):
         (result,) = compile_graph(traced(x, w), options).run([x, w])
     assert len(report.kernels) == 2
     torch.testing.assert_close(result, (x.tanh() @ w.t() * 2).softmax(-1))
+
+
+def test_a_plan_that_could_not_be_tuned_is_not_stored_as_the_tuned_one(tensors, executor):
+    options, graph = Options(executor, autotune=2, persistent=True), traced(*tensors, scale=3.0)
+    target = target_for(graph, executor)
+    generated.plan_graph(graph, options, target, ())
+    with pytest.raises(TimeoutError):
+        generated.plan_graph(graph, options, target, (), chooser=Mock(side_effect=TimeoutError))
