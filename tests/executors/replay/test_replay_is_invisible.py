@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import nvprims
 from executors.replay import parts
 
 pytestmark = pytest.mark.gpu
@@ -254,6 +255,39 @@ def test_what_cannot_be_captured_runs_between_the_parts(compiled, watch, new):
         assert_close(fast(x, w), fn(x, w), rtol=1e-4, atol=1e-4)
     assert (watch.graphs, watch.replays) == (2, 2 * (CALLS - 2))
     assert "by_largest" in watch.reasons
+
+
+def updates_between_cuts(x, w):
+    y = by_largest(x @ w)
+    x.mul_(2)
+    w.copy_(y)
+    return by_largest(y.sin()), x.t()
+
+
+def swaps(x, w):
+    old = x.clone()
+    x.copy_(w)
+    w.copy_(old)
+    return x @ w
+
+
+def accumulates_before_a_cut(x, w):
+    y = torch.addmm(x @ w, x, x)
+    return torch.addmm(y.sin(), by_largest(y), w)
+
+
+def reaches_beyond_an_input(x, w):
+    return x.as_strided((8, 8), (8, 1), 0) @ w
+
+
+@pytest.mark.parametrize("fn", [updates_between_cuts, swaps, accumulates_before_a_cut, reaches_beyond_an_input])
+def test_memory_is_read_and_written_in_the_order_of_the_program(fn, executor, watch, new):
+    fast, bases = nvprims.jit(fn, executor=executor, cuda_graphs=True), [new(9, 8), new(9, 8)]
+    for step in range(2 * CALLS):
+        base, w = bases[step % 2].normal_(), new()
+        twins = base.clone(), w.clone()
+        assert_close((fast(base[1:], w), base, w), (fn(twins[0][1:], twins[1]), *twins), rtol=1e-4, atol=1e-4)
+    assert watch.replays
 
 
 def test_a_failed_capture_costs_only_time(compiled, watch, memory, new, device, monkeypatch):
