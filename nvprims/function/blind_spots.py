@@ -62,11 +62,12 @@ class BlindSpots:
         codes = [
             code for code in torch_hooks.traced_code() if not code.co_filename.startswith(torch_hooks.TORCH_FOLDER)
         ]
+        kinds = {value if isinstance(value, type) else type(value) for value in values}
         names = {name for code in codes for name in code.co_names}
-        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _new_member():
+        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _class_write():
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
-        self._watch({value if isinstance(value, type) else type(value) for value in values}, names, set(codes))
+        self._watch(kinds, names, set(codes))
         tests = [*_distinctness(paths), *_signs_and_settings(paths)]
         if any(bytecode.read(code).catches for code in codes):
             tests += _absences(paths)
@@ -181,12 +182,10 @@ def _misread(value: Any, names: set[str]) -> str | None:
     return None
 
 
-def _new_member() -> str | None:
-    """Instances and subclasses would go on seeing what they inherited before."""
-    for owner, name in torch_hooks.written_attributes():
-        if isinstance(owner, type) and name not in vars(owner):
-            return f"the attribute {name!r}, which {owner.__name__} is given"
-    return None
+def _class_write() -> str | None:
+    """Instances and subclasses would go on seeing the old value."""
+    writes = [(owner, name) for owner, name in torch_hooks.written_attributes() if isinstance(owner, type)]
+    return next((f"a write to {owner.__name__}.{name}" for owner, name in writes), None)
 
 
 def _members(value: Any, names: set[str]) -> list[Any]:

@@ -127,6 +127,22 @@ def two_objects_become_one(patch):
     return fn, [lambda: None]
 
 
+def write_to_a_class(patch, owner=0):
+    """Read through an instance of that class, or with `owner=1` of a subclass."""
+    base = type("Base", (), {"k": 1.0})
+    instance = (type("Heir", (base,), {}) if owner else base)()
+
+    def fn(x):
+        base.k = base.k + 1
+        return x * instance.k
+
+    return fn, [lambda: None]
+
+
+def write_to_a_base_class(patch):
+    return write_to_a_class(patch, owner=1)
+
+
 def global_hook(patch):
     layer, config = nn.Tanh(), Config()
 
@@ -142,7 +158,7 @@ def global_hook(patch):
     [
         *(environment, missing_key, missing_attribute, function_under_a_layer, method_of_tensors, text),
         *(virtual_subclass, sign_of_zero, cached_method, cached_tensor_that_is_updated, rotating_dict),
-        *(two_lists_become_one, two_objects_become_one, global_hook),
+        *(two_lists_become_one, two_objects_become_one, write_to_a_class, write_to_a_base_class, global_hook),
     ],
 )
 def test_a_change_between_calls_is_seen(build):
