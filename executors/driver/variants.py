@@ -24,6 +24,7 @@ from prims.sizes.symbols import evaluator
 WINDOW = 256  # the latest calls, which are counted
 RECURRENCES = 32  # among those, that earn a program
 MOST_EARNED = 16  # programs, for one graph
+MOST_GENERAL = 64  # programs, for one graph. Only guards that hold for few sizes lead to so many
 _FAR = 4  # powers of two in the size of the largest tensor
 
 Sizes = tuple[int, ...]
@@ -102,6 +103,9 @@ class Variants:
     def _add_general(self, sizes: Sizes) -> _General:
         program = self._compile(self._graph.with_sizes(Symbols(sizes).sizes))
         guards = program.executable.guards if program.executable else ()
+        if len(self._general) == MOST_GENERAL:
+            del self._general[MOST_GENERAL // 2 :]
+            self._chosen.clear()
         self._general.append(
             _General(program, evaluator(self._count, " and ".join(guards) or "True"), self._scale(sizes))
         )

@@ -44,10 +44,15 @@ def implements(*operators: str | OpOverload) -> Callable[[Ref], Ref]:
     return register
 
 
+def is_foreign(function: Ref) -> bool:
+    """Whether a ref is someone else's code."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.partition(".")[0] not in ("refs", "nvprims")
+
+
 def has_foreign_aten_refs() -> bool:
     """Whether someone else's code stands for one of torch's own operators."""
-    functions = (getattr(ref, "func", ref) for name, ref in _BY_OPERATOR.items() if name.startswith("aten."))
-    return not all(str(getattr(function, "__module__", "")).startswith("refs.") for function in functions)
+    return any(is_foreign(function) for name, function in _BY_OPERATOR.items() if name.startswith("aten."))
 
 
 def public(function: Ref, out: bool = False) -> Ref:

@@ -72,7 +72,7 @@ class Program:
     def resized(self, sizes):
         """With other sizes, given by the present ones. None if eager refuses them, or a result is no longer exact."""
         inputs = [(tuple(sizes.get(n, n) for n in shape), *rest) for shape, *rest in self.inputs]
-        if any(math.prod(shape) > MOST for shape, *_ in inputs):
+        if any(math.prod(filter(None, shape)) > MOST for shape, *_ in inputs):
             return None
         checker = _Lines(grad=self.inputs[0][-1], special=self.inputs[0][-2])
         for each in inputs:

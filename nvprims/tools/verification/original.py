@@ -8,7 +8,7 @@ from nvprims.tools.sandbox import Sandbox, Writes, tensors_in, written_by
 from nvprims.tools.verification.distances import SLACK, distance, noise
 from nvprims.tools.verification.results import Comparison
 from refs.core.eager import EAGER
-from refs.core.registry import lookup
+from refs.core.registry import is_foreign, lookup
 from refs.core.value import NoRef, convert_leaves
 from refs.torch_hooks import OpOverload
 
@@ -63,7 +63,7 @@ class Jitter(Writes):
 def _by_users_ref(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
     """Its results and what it wrote, if the operator has a ref that is not ours. Ours have the conformance suites."""
     function = lookup(op)
-    if function is None or (function.__module__ or "").partition(".")[0] in ("refs", "nvprims"):
+    if function is None or not is_foreign(function):
         return None
     if op._schema.is_mutable:
         args, kwargs = convert_leaves((args, kwargs), torch.Tensor, torch.clone)

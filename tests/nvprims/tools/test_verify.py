@@ -150,3 +150,11 @@ def test_modules_arguments_and_captured_tensors_stay_as_they_were(device, execut
     assert all(map(torch.equal, before, (x, total, *model.buffers()))) and model.norm.weight.grad is None
     pending.backward()
     assert torch.equal(leaf.grad, x)
+
+
+def test_a_library_call_is_not_taken_for_a_users_ref(device, executor):
+    def fn(q):
+        return F.scaled_dot_product_attention(q, q, q).relu()
+
+    result = nvprims.verify(fn, torch.randn(1, 2, 8, 16, device=device, dtype=torch.bfloat16), executor=executor)
+    assert result and result.checks and not any("ref registered" in each.subject for each in result.comparisons)
