@@ -63,6 +63,7 @@ ON_IMAGES = {
     "nearest to a size": lambda x: F.interpolate(x[..., ::2, ::2], x.shape[2:], mode="nearest-exact"),
     "bilinear by a factor": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "bilinear by a fraction": lambda x: F.interpolate(x, scale_factor=(0.5, 1.5), mode="bilinear"),
+    "antialiased to a size": lambda x: F.interpolate(x, (8, 40), mode="bicubic", antialias=True),
     "bicubic to a size": lambda x: F.interpolate(x, (7, 6), mode="bicubic", align_corners=True),
 }
 

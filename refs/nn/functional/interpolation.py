@@ -174,7 +174,11 @@ def _antialiased_taps(
     """Matrices with a row of taps for each position. When shrinking, the kernel is stretched to cover the input."""
     stretch = max(axis.scale, 1.0)
     support = radius * stretch
-    position, tap = coordinates((axis.target, 2 * math.ceil(support) + 1), device)
+    reach = math.ceil(hint(support))
+    if is_symbolic(support):  # spare taps have no weight, and let the scale double
+        reach *= 2
+        assume_le(support, reach)
+    position, tap = coordinates((axis.target, 2 * reach + 1), device)
     centre = (to_dtype(position, dtype) + 0.5) * axis.scale
     source = prims.maximum(to_dtype(centre - support + 0.5, torch.int64), 0) + tap
     stop = prims.minimum(to_dtype(centre + support + 0.5, torch.int64), axis.length)
