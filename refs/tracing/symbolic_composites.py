@@ -102,12 +102,19 @@ def _take_along_dim(native: Native, input: Tensor, indices: Tensor, dim: int | N
     return input.gather(dim, indices.where(indices >= 0, indices + input.shape[dim]))
 
 
-def _cross_entropy(native: Native, input: Tensor, target: Tensor, *settings: Any) -> Tensor:
+def _cross_entropy(
+    native: Native,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Tensor:
     """Only torch's composition for a target of probabilities takes plain sizes."""
-    weight, reduction, ignore_index, smoothing = *settings, *(None, _MEAN, -100, 0.0)[len(settings) :]
     is_soft = input.ndim == target.ndim > 1 and target.is_floating_point() and input.shape == target.shape
     if not is_soft or ignore_index >= 0 or smoothing > 1 or (weight is not None and weight.shape != input.shape[1:2]):
-        return native(input, target, *settings)
+        return native(input, target, weight, reduction, ignore_index, smoothing)
     if smoothing > 0:
         target = target * (1 - smoothing) + smoothing / input.shape[1]
     terms = input.log_softmax(1, input.dtype) * target
