@@ -126,11 +126,11 @@ def adapt_frame_compiler(
     callback, errors = _callback_of(compiled), torch._dynamo.exc
 
     class Adapted:
-        def __init__(self, convert: Any) -> None:
-            self.convert = convert
+        """It has no `__getattr__`: Dynamo reads attributes for each frame, and would do so for that one too."""
 
-        def __getattr__(self, name: str) -> Any:
-            return getattr(self.convert, name)
+        def __init__(self, convert: Any) -> None:
+            vars(self).update(vars(convert), _clone_with_backend=convert._clone_with_backend)
+            self.convert = convert
 
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             try:

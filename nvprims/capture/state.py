@@ -75,7 +75,8 @@ class State:
     def tests_numbers(self) -> bool:
         """Whether the code may ask if something is an int or a float, which a symbolic size would deny."""
         reached = {id(place.value) for place in self.places}
-        return id(isinstance) in reached and (id(int) in reached or id(float) in reached)
+        asks = id(isinstance) in reached or id(type) in reached
+        return asks and (id(int) in reached or id(float) in reached)
 
     @property
     def captured(self) -> set[int]:

@@ -77,6 +77,13 @@ def test_a_branch_on_a_size_is_guarded_and_sizes_are_returned(device, executor):
     assert fast.report.kernels
 
 
+@pytest.mark.parametrize("fn", [lambda x: x * isinstance(x.shape[0], int), lambda x: x * (type(x.shape[0]) is int)])
+def test_a_size_is_still_an_int(fn, device, executor):
+    fast = nvprims.jit(fn, executor=executor)
+    for rows in (4, 5, 6):
+        assert fast(torch.ones(rows, device=device)).all()
+
+
 def test_a_computed_dim_may_be_zero_or_one(device, executor):
     def fn(x):
         return x[: x.shape[0] // 2].amax((0, 1)), x[2:].sum(0) + 1
