@@ -60,8 +60,9 @@ def test_training_matches_eager(family, way, device, exact_convolutions):
 
 @pytest.fixture(scope="module")
 def pretrained(device):
+    """Its first two layers: the others would only take as long again to trace."""
     try:
-        return transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2").to(device).eval()
+        return transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", n_layer=2).to(device).eval()
     except OSError as failure:
         pytest.skip(f"the model cannot be downloaded: {failure}")
 
