@@ -24,6 +24,7 @@ from nvprims.backend.captured import CALLERS, Captured
 from nvprims.backend.control_flow import LOOPS_AND_BRANCHES
 from nvprims.backend.cutting import Stretch
 from nvprims.backend.flex_attention import flex_attention_call
+from nvprims.backend.obstacles import LIBRARY_CALL, bodies_of, is_control_flow, leaves_grad_mode, reason_to_cut
 from nvprims.backend.session import Rehearsal, Rehearsed, session
 from nvprims.backend.steps import Eager, MustCut, Piece, Step
 from nvprims.backend.unwrapping import Unwrapping
@@ -33,10 +34,6 @@ from nvprims.calls.on_host import needs_gpu
 from nvprims.calls.reports import joined
 from nvprims.capture.trace import current_recorder
 from nvprims.reporting.report import Report
-
-_TRACED_OPERATORS = ("autograd_function_apply",)  # the higher-order ones that run as plain Python under a trace
-_LIBRARY_OPERATORS = ("flex_attention", "triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional")
-_LIBRARY_CALL = "a library call: it has a kernel of its own"
 
 
 class _Scheduled(NamedTuple):
@@ -64,8 +61,8 @@ class Region:
         self._schedule: list[_Scheduled] = []
         self._on_host = needs_gpu(options) and not any(map(nodes.is_on_gpu, everything))
         self.unused = [i for i, node in enumerate(self._placeholders) if not node.users]
-        eager = {node: reason for node in self._body if (reason := _reason_to_cut(node, graph)) is not None}
-        if eager or _leaves_grad_mode(self._body) or any(nodes.stream_of(node) is not None for node in self._body):
+        eager = {node: reason for node in self._body if (reason := reason_to_cut(node, graph)) is not None}
+        if eager or leaves_grad_mode(self._body) or any(nodes.stream_of(node) is not None for node in self._body):
             self._replace(0, cutting.cut(self._body, eager))
         else:
             inputs = [*self._placeholders, *self._held]
@@ -205,9 +202,9 @@ class Region:
             captured.arrive_together = self._arrive_together(outputs)
             return self._traced(captured)
         node = next((node for node in stretch.nodes if not nodes.is_helper(node)), stretch.nodes[0])
-        name, library = nodes.name_of(node), stretch.reason == _LIBRARY_CALL
+        name, library = nodes.name_of(node), stretch.reason == LIBRARY_CALL
         fallback = Fallback(name, stretch.reason, nodes.location_of(node), library) if stretch.reason else None
-        if node.target in CALLERS or _is_control_flow(node):
+        if node.target in CALLERS or is_control_flow(node):
             return self._around_bodies(captured, node)
         if library and name == "flex_attention" and nodes.is_on_gpu(node):
             captured.substitutes[node] = flex_attention_call(node, self._graph)
@@ -235,9 +232,9 @@ class Region:
 
     def _around_bodies(self, captured: Captured, node: Node) -> Step:
         """Python runs the operator, and each of its bodies is a region."""
-        bodies = {each: Region(body, self._options) for each, body in _bodies(node, self._graph).items()}
+        bodies = {each: Region(body, self._options) for each, body in bodies_of(node, self._graph).items()}
         captured.substitutes.update({each: lambda region=region: region for each, region in bodies.items()})
-        if _is_control_flow(node):
+        if is_control_flow(node):
             captured.substitutes[node] = LOOPS_AND_BRANCHES[nodes.name_of(node)]
         return Eager(captured, None, self._options, list(bodies.values()))
 
@@ -251,46 +248,6 @@ class Region:
 
 def _is_mere_helper(node: Node) -> bool:
     return nodes.is_helper(node) and nodes.transform_depth_change(node) <= 0
-
-
-def _leaves_grad_mode(body: Sequence[Node]) -> bool:
-    """Whether the nodes end with another grad mode than the present one, which Dynamo guards."""
-    settings = [node.args[0] for node in body if nodes.name_of(node) == "_set_grad_enabled"]
-    return bool(settings) and settings[-1] != torch.is_grad_enabled()
-
-
-def _is_control_flow(node: Node) -> bool:
-    """Whether `control_flow.py` can run it. A loop over no rows has results of no known shape."""
-    if not torch_hooks.is_higher_order(node.target) or nodes.name_of(node) not in LOOPS_AND_BRANCHES:
-        return False
-    return all(type(n) is not int or n for each in nodes.tensors_of(node) for n in each.shape[:1])
-
-
-def _bodies(node: Node, graph: GraphModule) -> dict[Node, GraphModule]:
-    held = {
-        each: operator.attrgetter(str(each.target))(graph) for each in node.all_input_nodes if each.op == "get_attr"
-    }
-    return {each: body for each, body in held.items() if isinstance(body, GraphModule)}
-
-
-def _reason_to_cut(node: Node, graph: GraphModule) -> str | None:
-    """None for a node that may be traced, and nothing for one that computes no tensor."""
-    if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _LIBRARY_OPERATORS:
-        return _LIBRARY_CALL
-    if nodes.is_effect(node):
-        computes = nodes.gives_tensors(node) and "state" not in nodes.name_of(node)
-        return "it takes an object that a kernel cannot" if computes else ""
-    if node.target is nodes.read_float:
-        return "a tensor's data is read"
-    if node.op == "call_module":
-        return "Dynamo did not look into this module"
-    if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) not in _TRACED_OPERATORS:
-        return "it is a higher-order operator"
-    for body in _bodies(node, graph).values():
-        for inner in body.graph.nodes:
-            if (reason := _reason_to_cut(inner, body)) is not None or nodes.stream_of(inner) is not None:
-                return reason or "its body has an effect"
-    return None
 
 
 def _close_contexts(values: dict[Node, Any], tracking: bool) -> None:

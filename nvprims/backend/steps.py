@@ -64,10 +64,10 @@ class Piece(Entries):
 
     def rehearse(self, rehearsal: Rehearsal, values: Sequence[Any]) -> Callable[[], Any]:
         with compiling():
-            call: Any = self.captured, tuple(values), {}
-            compiled = self._or_cut(values, lambda: compile_call(*call, self._options, True, rehearsal.traces.append))
+            fn, args, show = self.captured, tuple(values), rehearsal.traces.append
+            compiled = self._or_cut(values, lambda: compile_call(fn, args, {}, self._options, True, show))
         rehearsal.reports.append(compiled.report)
-        return lambda: compiled.entry(*call)
+        return lambda: compiled.entry(fn, args, {})
 
     def _or_cut(self, values: Sequence[Any], compile: Callable[[], Any]) -> Any:
         for node, value in zip(self.inputs, values):

@@ -47,7 +47,7 @@ def take_apart(tensor: Any, found: list[torch.Tensor]) -> Form:
 def quick_opener(form: Wrapping) -> Callable[[Any], Sequence[torch.Tensor]]:
     """A function that gives the plain tensors of any wrapper of this form."""
     paths = _paths(form)
-    get = operator.attrgetter(*paths)
+    get: Any = operator.attrgetter(*paths)
     return get if len(paths) > 1 else lambda wrapper: (get(wrapper),)
 
 
