@@ -11,9 +11,10 @@ from executors.cuda.expressions import STORAGE, cannot_generate
 from executors.cuda.source import KernelSource, complete, struct_bytes
 from executors.driver.jobs import Chooser, Job, JobWriter
 from executors.fusion.groups import Fuser, Group, in_order
-from executors.fusion.materialize import Materialization, choose_materialized
+from executors.fusion.materialize import Materialization, choose_materialized, read_elsewhere
 from executors.fusion.second_pass import not_worth_storing, worth_transposing
 from executors.fusion.stage import Role, Stage, stages_of
+from executors.lowering.index import TooInvolved, gives_up
 from executors.options import Options
 from executors.passes.legalize import Destination
 from executors.passes.pipeline import legalize
@@ -225,9 +226,24 @@ def make_plan(
     misaligned: Collection[int] = (),
     chooser: Chooser | None = None,
 ) -> Plan:
-    planner = _Planner(graph, device, properties, misaligned, chooser, options)
-    planner.fuse()
-    steps = planner.steps()
+    """If indices grow too long to work with, it starts over, and stores all that is read through a view."""
+
+    def attempt(is_cautious: bool) -> tuple[_Planner, list[PlannedLaunch | Node | Update]]:
+        planner = _Planner(graph, device, properties, misaligned, chooser, options)
+        if is_cautious:
+            nodes = read_elsewhere(planner.legalized.graph.nodes)
+            planner.legalized.forced.update(node for node in nodes if node.spec.device == device)
+        token = gives_up.set(not is_cautious)
+        try:
+            planner.fuse()
+            return planner, planner.steps()
+        finally:
+            gives_up.reset(token)
+
+    try:
+        planner, steps = attempt(is_cautious=False)
+    except TooInvolved:
+        planner, steps = attempt(is_cautious=True)
     called = {step for step in steps if isinstance(step, Node)}
     extern_calls = {node: reason for node, reason in planner.legalized.extern_calls.items() if node in called}
     return Plan(planner.legalized.graph, steps, extern_calls, planner.legalized.aliases)

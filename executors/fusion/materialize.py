@@ -167,6 +167,11 @@ def _moves(nodes: list[Node]) -> dict[Node, set[Hashable]]:
     return found
 
 
+def read_elsewhere(nodes: list[Node]) -> set[Node]:
+    """The roots that some user looks up at another index than its own. If they are stored, no indices nest."""
+    return {root for root, moves in _moves(nodes).items() if moves != {None} and isinstance(root.spec, Spec)}
+
+
 def _is_repetitive(evaluations: _Evaluations, moves: int) -> bool:
     """Whether it takes the same operations at many indices, or would if its users computed it, as in a stencil."""
     total, distinct = (

@@ -6,11 +6,19 @@ bounds may be symbolic sizes. A simplification is then made only if it holds for
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from prims.sizes import common_factor, constant_factor, divides, hint, identical, surely_le, surely_lt
 
 NO_AXES: frozenset["Axis"] = frozenset()
+_LONGEST = 20_000  # characters in a key
+
+gives_up = ContextVar("gives_up", default=False)  # whether a longer one raises `TooInvolved`
+
+
+class TooInvolved(Exception):
+    """Divisions that do not cancel have nested, and each level doubles an index."""
 
 
 class Keyed:
@@ -73,6 +81,8 @@ class Quotient(Keyed):
     def __init__(self, inner: "Index", divisor: int) -> None:
         self.inner, self.divisor, self.axes = inner, divisor, inner.axes
         self.key = f"({inner.key})/{divisor}"
+        if len(self.key) > _LONGEST and gives_up.get():
+            raise TooInvolved
 
     def find_bounds(self) -> None:
         self.low, self.high = self.inner.low // self.divisor, self.inner.high // self.divisor

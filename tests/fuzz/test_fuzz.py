@@ -20,6 +20,15 @@ def test_random_programs_agree_with_eager_as_their_shapes_change(seed, device, e
     check_seed(seed, device, executor)
 
 
+def test_divisions_by_symbolic_sizes_do_not_nest_without_end(device, executor):
+    source = """def f(x):
+    diagonal = torch.stack([x, -x], 1).flip(0).diagonal(0, 1, 3)
+    twice = diagonal.transpose(2, 1).sub_(1).transpose(1, 2).sub_(1)
+    return F.layer_norm(twice, twice.shape[-1:], eps=1) * diagonal, twice"""
+    programs = [Program([((n, 24, 2), "float32", "dense", 536, False, True)], source, 5.0, 2**-23) for n in (4, 33)]
+    check(programs[0], "jit", "default", device, executor, programs[1:], dynamic=True)
+
+
 def test_the_fields_of_one_accumulator_stay_in_one_kernel(device, executor):
     source = """def f(x, y):
     narrow = x.float()
