@@ -1,6 +1,8 @@
 """The private parts of torch that this package needs."""
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -129,3 +131,45 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 def set_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
     torch._C._set_conj(tensor, conjugate)
     torch._C._set_neg(tensor, negative)
+
+
+def saving_is_hooked() -> bool:
+    """Whether checkpointing or the like decides what happens to tensors saved for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def is_fake(kind: type) -> bool:
+    return issubclass(kind, torch._subclasses.FakeTensor)
+
+
+def tensors_are_fake() -> bool:
+    """Whether a fake mode is active, as when a subclass works out a result's shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+_SPARE_KEY = "TESTING_ONLY_GenericMode"  # it lies above autocast and autograd, and nothing else registers for it
+_libraries: list[torch.library.Library] = []  # registrations last as long as these
+
+
+def overrides(functions: dict[Any, Callable[..., Any]]) -> Callable[[], AbstractContextManager]:
+    """Makes a context in which each ATen overload calls its function, with torch's own kernel as a first argument.
+
+    The operands have been through autocast, whose kernels call the operator anew.
+    """
+    key = torch._C._parse_dispatch_key(_SPARE_KEY)
+
+    def kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        native = functools.partial(op.redispatch, keys.remove(key))
+        if keys.has(torch._C.DispatchKey.AutocastCPU) or keys.has(torch._C.DispatchKey.AutocastCUDA):
+            return native(*args, **kwargs)
+        return functions[op](native, *args, **kwargs)
+
+    others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    _libraries.extend((others, own))
+    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+    for op in functions:
+        own.impl(op, functools.partial(kernel, op), _SPARE_KEY, with_keyset=True)
+    return functools.partial(torch._C._IncludeDispatchKeyGuard, key)

@@ -29,6 +29,11 @@ from refs.torch_hooks import (
     OpOverload,
     backward_call_number,
     forward_call_number,
+    is_fake,
+    pop_mode,
+    push_mode,
+    saving_is_hooked,
+    tensors_are_fake,
     under_transform,
     without_autocast,
     without_dispatch,
@@ -39,7 +44,6 @@ from refs.tracing.proxy import Proxy, has_outside_history, stand_in
 from refs.tracing.scaling import takes_float_inputs
 from refs.tracing.symbolic_calls import BEFORE_PARSING, PLAIN_QUERIES, with_own_sizes
 from refs.tracing.symbolic_composites import symbolic_composites
-from refs.tracing.torch_hooks import is_fake, pop_mode, push_mode, saving_is_hooked, tensors_are_fake
 from refs.tracing.tracer import Traced, Tracer, is_dense_memory
 from refs.tracing.wrappers import holds_others
 

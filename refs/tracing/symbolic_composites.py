@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from prims.sizes import is_symbolic
 from refs.core.shapes import broadcast_shape
+from refs.torch_hooks import overrides
 from refs.tracing import attention_kernels
 from refs.tracing.proxy import Proxy
-from refs.tracing.torch_hooks import overrides
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # ATen's numbers for a loss's reductions

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from refs.tracing.torch_hooks import is_transformed
+from refs.torch_hooks import is_transformed
 
 
 def is_wrapper(value: Any) -> bool:
