@@ -1,7 +1,7 @@
-"""Measures everything in docs/performance.md, and rewrites its tables and its chart.
+"""Measures the kernels of docs/performance.md, and rewrites their tables and their chart.
 
-python tests/benchmarks/report.py                            measures on this GPU, in about a quarter of an hour
-python tests/benchmarks/report.py KERNELS.json MORE.json MODELS  uses what `run.py --json` and `models.py` wrote
+python tests/benchmarks/report.py                         measures on this GPU, in about ten minutes
+python tests/benchmarks/report.py KERNELS.json MORE.json  uses what `run.py --json` wrote
 """
 
 import json
@@ -17,18 +17,15 @@ import matplotlib.pyplot as plt
 HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
 ENGINES = {"eager": "Eager", "inductor": "Inductor", "tuned": "Inductor, tuned", "nvprims": "nvprims"}
-WAYS = ENGINES | {"nvprims": "nvprims backend", "mode": "nvprims mode"}
 COLOURS = {"eager": "#b0b0b0", "inductor": "#f0b060", "tuned": "#d07010", "nvprims": "#1f6fb4"}
 
 
 def measure():
-    kernels, more, models = (Path(tempfile.mkdtemp()) / "results" for _ in range(3))
+    kernels, more = (Path(tempfile.mkdtemp()) / "results" for _ in range(2))
     subprocess.run([sys.executable, HERE / "run.py", "--json", kernels], check=True)
     further = ["--more", "more_workloads", "--only", "more_", "--engines", "inductor,nvprims"]
     subprocess.run([sys.executable, HERE / "run.py", "--json", more, *further], check=True)
-    with models.open("w") as file:
-        subprocess.run([sys.executable, HERE / "models.py"], check=True, stdout=file)
-    return kernels, more, models
+    return kernels, more
 
 
 def table(heading, rows):
@@ -67,12 +64,6 @@ def loss_table(results):
     return table(["Workload, µs", "Floor", "Inductor", "nvprims"], body)
 
 
-def model_table(text):
-    found = re.findall(r"^(\w+) +(\w+) +step +([\d.]+) ms +first step +([\d.]+) s +peak +([\d.]+)", text, re.M)
-    rows = [[model, WAYS[engine], *figures] for model, engine, *figures in found]
-    return table(["Model", "Engine", "Step, ms", "First step, s", "Peak, GiB"], rows)
-
-
 def draw(results, engines):
     rows = results["rows"]
     figure, axes = plt.subplots(figsize=(9, 0.42 * len(rows) + 1), layout="constrained")
@@ -89,14 +80,10 @@ def draw(results, engines):
 
 
 def main(paths):
-    kernels, more, models = (Path(path).read_text() for path in paths or measure())
+    kernels, more = (Path(path).read_text() for path in paths or measure())
     results = json.loads(kernels)
     engines = [engine for engine in ENGINES if engine in results["overhead_us"]]
-    tables = {
-        "kernels": kernel_table(results, engines),
-        "more": loss_table(json.loads(more)),
-        "models": model_table(models),
-    }
+    tables = {"kernels": kernel_table(results, engines), "more": loss_table(json.loads(more))}
     page = DOCS / "performance.md"
     text = page.read_text()
     for name, content in tables.items():
