@@ -25,7 +25,7 @@ def fingerprint(graph: Graph) -> str:
     nodes = [*graph.inputs, *(node for node in graph.nodes if node not in inputs)]
     numbers = {node: number for number, node in enumerate(nodes)}
     calls = {origin: number for number, origin in enumerate(dict.fromkeys(node.origin for node in nodes))}
-    ends = [graph.inputs, graph.outputs, graph.effects, *graph.updates]
+    ends = [graph.inputs, graph.outputs, graph.effects, [n for n in graph.fences if n in numbers], *graph.updates]
     parts = [
         structure(nodes),
         [[numbers[node] for node in part] for part in ends],

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +85,12 @@ class Node:
         """A later node of the same operation on the `new` operands, which must have the specs of the old ones."""
         copy = Node.__new__(Node)
         copy.prim, copy.spec, copy.origin, copy.number = self.prim, self.spec, self.origin, next(Node._numbers)
-        copy.args = substitute(self.args, Node, new.__getitem__)
-        copy.operands = tuple([new[operand] for operand in self.operands])
+        copy.operands = operands = tuple([new[operand] for operand in self.operands])
+        count = len(operands)
+        if all(map(is_, self.args, self.operands)) and count <= len(self.args):  # as for most prims, they come first
+            copy.args = operands + self.args[count:]
+        else:
+            copy.args = substitute(self.args, Node, new.__getitem__)
         copy.root = copy.operands[0].root if self.prim.kind is Kind.VIEW else copy
         return copy
 
@@ -149,10 +153,11 @@ def interpret(
 def _symbols_in(items: Iterable[Any]) -> Symbols | None:
     pending = list(items)
     for item in pending:
-        if type(item) is Size or type(item) is Real:
-            return item.symbols
-        if type(item) is tuple or type(item) is Spec:
+        kind = type(item)
+        if kind is tuple or kind is Spec:
             pending += item
+        elif kind is Size or kind is Real:
+            return item.symbols
     return None
 
 

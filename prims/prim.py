@@ -54,14 +54,16 @@ implementations: ContextVar[Callable[["Prim"], Callable[..., Any]] | None] = Con
 
 
 def substitute(args: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """`args` with each instance of `kind` replaced, through nested tuples and lists, which all become tuples."""
+    """`args` with each instance of `kind`, which is not `int`, replaced. Nested tuples and lists all become tuples."""
     if isinstance(args, kind):
         return replace(args)
     if not isinstance(args, (tuple, list)) or type(args) is Spec:
         return args
     items = []
     for arg in args:  # every stage spends time here, so leaves are not given a call of their own
-        if isinstance(arg, kind):
+        if type(arg) is int:
+            items.append(arg)
+        elif isinstance(arg, kind):
             items.append(replace(arg))
         else:
             items.append(substitute(arg, kind, replace) if isinstance(arg, (tuple, list)) else arg)

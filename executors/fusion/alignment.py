@@ -71,7 +71,7 @@ class _Alignment:
 
     def match_rest(self) -> None:
         """Axes that no shared buffer relates can be paired in any way, if there are equally many points."""
-        for unrolled in ((False, True), (False,)):
+        for unrolled in ((False, True), (False,)) if self.own(0) else ():
             rests = [sorted((a for a in self.own(side) if a.unrolled in unrolled), key=str) for side in (0, 1)]
             if rests[0] and identical(extent(rests[0]), extent(rests[1])):
                 self.match(*(Index({axis: extent(rest[i + 1 :]) for i, axis in enumerate(rest)}) for rest in rests))

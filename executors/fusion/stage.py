@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import prims
-from executors.lowering.index import ZERO, Axis, Index, Quotient, linear
+from executors.lowering.index import NO_AXES, ZERO, Axis, Index, Quotient, linear
 from executors.lowering.terms import Op, Term, loaded_terms, reachable
 from executors.lowering.values import Lowering, Point, address
 from executors.passes.legalize import Legalized
@@ -74,7 +74,7 @@ class Stage:
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        return frozenset().union(*(index.axes for index in self.point))
+        return NO_AXES.union(*[index.axes for index in self.point])
 
     def __str__(self) -> str:
         """For example `reduce <sum #9> at (1*a0+0, 1*a1+0) over a1, reading <input #3>[64*a0+1*a1+0]`."""
@@ -92,7 +92,7 @@ class Stage:
 
     @cached_property
     def reduced(self) -> frozenset[Axis]:
-        return frozenset().union(*(self.point[dim].axes for dim in self.dims))
+        return NO_AXES.union(*[self.point[dim].axes for dim in self.dims])
 
     @property
     def sources(self) -> tuple[Node, ...]:

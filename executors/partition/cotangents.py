@@ -6,7 +6,6 @@ from typing import NamedTuple
 import prims
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.layout import Shape, is_nested
-from prims.prim import substitute
 from prims.sizes import identical
 
 
@@ -50,7 +49,7 @@ def specialise(
             operands |= {operand: _zeros(operand) for operand in _absent_terms(node, live, dead)}
         elif not dead.isdisjoint(operands):
             dead.add(node)
-        new[node] = Node(node.prim, substitute(node.args, Node, operands.__getitem__), node.spec, node.origin)
+        new[node] = node.copied(operands)
         if node in ends and node in live:
             stopped[node], new[node] = new[node], _zeros(node)
             live.remove(node)

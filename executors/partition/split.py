@@ -13,7 +13,7 @@ import prims
 from executors.partition.min_cut import SINK, SOURCE, Network
 from prims.graph import INPUT, PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides
-from prims.prim import Kind, substitute
+from prims.prim import Kind
 from prims.sizes import hint
 
 _TRAFFIC_WEIGHT = 16  # of a byte moved against a byte held, which thus only decides near ties
@@ -157,7 +157,7 @@ def partition(
         if user in late and user not in new:
             for node in ancestors([user], new.__contains__):
                 if node not in new:
-                    new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
+                    new[node] = node.copied(new)
     inputs = [*(new[node] for node in saved), *graph.inputs[first:]]
     backward = Graph(inputs, [new[node] for node in ends], optimized=graph.optimized)
     saved = [Node(prims.clone, (node, node.spec.strides)) if node in mutated else node for node in saved]

@@ -14,7 +14,7 @@ from executors.cuda.expressions import STORAGE
 from executors.passes.legalize import Destination
 from executors.products.templates import GeneratedKernel, Inputs, Template, write_once
 from prims.graph import INPUT, PICK, Graph, Node, Update
-from prims.prim import Kind, Spec, substitute
+from prims.prim import Kind, Spec
 from prims.sizes import is_symbolic
 
 _MAX_OPERATIONS = 64  # that one operand takes in
@@ -42,7 +42,7 @@ class Region:
         new = {a: Node(INPUT, (a.spec, number), a.spec) for number, a in enumerate(self.operands)}
         inputs = list(new.values())
         for node in self.nodes:
-            new[node] = Node(node.prim, substitute(node.args, Node, new.__getitem__), node.spec, node.origin)
+            new[node] = node.copied(new)
         updates = [Update(new[target], new[value]) for target, value in self.updates]
         return Graph(inputs, [new[node] for node in self.results], updates)
 

@@ -8,6 +8,8 @@ from prims.sizes import polynomial
 from prims.sizes.polynomial import Atom
 from prims.sizes.size import Size, Symbolic, bounds, terms_of
 
+_PLAIN = frozenset([int])
+
 
 def hint(n: Any) -> Any:
     """The present value, for a choice that is right whatever the size is, and at worst slower."""
@@ -15,7 +17,8 @@ def hint(n: Any) -> Any:
 
 
 def hints(sizes: Iterable[Any]) -> tuple:
-    return tuple(map(hint, sizes))
+    sizes = tuple(sizes)
+    return sizes if _PLAIN.issuperset(map(type, sizes)) else tuple(map(hint, sizes))
 
 
 def is_symbolic(value: Any) -> bool:
@@ -28,7 +31,8 @@ def identical(a: Any, b: Any) -> bool:
     if type(a) is int and type(b) is int:
         return a == b
     if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(identical, a, b))
+        is_plain = _PLAIN.issuperset(map(type, a + b))
+        return a == b if is_plain else len(a) == len(b) and all(map(identical, a, b))
     if isinstance(a, Symbolic) or isinstance(b, Symbolic):
         symbols = (a if isinstance(a, Symbolic) else b).symbols
         return repr(symbols.simplified(a)) == repr(symbols.simplified(b))
