@@ -207,6 +207,12 @@ def guarded_values(guards: Sequence[Any]) -> dict[str, Any]:
     return {guard.orig_guard.name: guard.value for guard in guards if guard.has_value}
 
 
+def forget_guarded_objects(guards: Sequence[Any]) -> None:
+    """From a `guard_filter_fn`. Dynamo builds the guards again, and fails if a property then gives another object."""
+    for guard in guards:
+        guard.orig_guard.obj_weakref = None
+
+
 def add_guard(guards: Sequence[Any], expressions: Sequence[str], names: dict[str, Any]) -> None:
     """From a `guard_filter_fn`, makes the frame's code hold only while these expressions keep their values."""
     carrier = next(guard.orig_guard for guard in guards if guard.guard_type == "DETERMINISTIC_ALGORITHMS")

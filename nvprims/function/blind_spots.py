@@ -68,10 +68,11 @@ class BlindSpots:
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
         self._watch(kinds, names, set(codes))
-        tests = [*_distinctness(paths), *_signs_and_settings(paths)]
+        tests = [*_distinctness(paths), *_signs_and_settings(paths), *_class_constants(paths, names)]
         if any(bytecode.read(code).catches for code in codes):
             tests += _absences(paths)
         torch_hooks.add_guard(guards, [text.format(*places) for text, places in tests], _HELPERS)
+        torch_hooks.forget_guarded_objects(guards)
         return [True] * len(guards)
 
     def _watch(self, kinds: set[type], names: set[str], codes: set[types.CodeType]) -> None:
@@ -128,6 +129,15 @@ def _distinctness(paths: dict[str, Any]) -> Iterator[Test]:
     for objects in kinds.values():
         if len(objects) > 1:
             yield f"len({{{{{'id({}), ' * len(objects)}}}}})", tuple(objects.values())
+
+
+def _class_constants(paths: dict[str, Any], names: set[str]) -> Iterator[Test]:
+    """Some releases of Dynamo do not guard a number or a string that is read from a class."""
+    for path, kind in paths.items():
+        bases = filter(_may_be_patched, kind.__mro__) if isinstance(kind, type) else ()
+        members = (item for base in bases for item in vars(base).items())
+        for name in {name for name, member in members if name in names and type(member) in ATOMS}:
+            yield f"repr({{}}.{name})", (path,)
 
 
 def _absences(paths: dict[str, Any]) -> Iterator[Test]:

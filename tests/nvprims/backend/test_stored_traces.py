@@ -23,8 +23,14 @@ def afresh(fn, calls, executor, use=lambda y, args: y):
     return report.traces
 
 
+CHECKPOINT_IS_A_FUNCTION = hasattr(torch.utils.checkpoint, "_NoopSaveInputs")  # and so is traced again
+
+
 def block(x, w):
-    y = checkpoint(lambda x: F.layer_norm(x @ w, (8,)), x, use_reentrant=False)
+    def norm(x):
+        return F.layer_norm(x @ w, (8,))
+
+    y = norm(x) if CHECKPOINT_IS_A_FUNCTION else checkpoint(norm, x, use_reentrant=False)
     return (y[: len(x) // 2].tanh() * torch.tensor([1.0, 2.0] * 4, device=x.device)).mean(0), x.shape[0] + 1
 
 
