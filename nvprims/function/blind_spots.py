@@ -9,6 +9,7 @@ import abc
 import collections
 import enum
 import functools
+import inspect
 import math
 import operator
 import os
@@ -64,7 +65,7 @@ class BlindSpots:
         ]
         kinds = {value if isinstance(value, type) else type(value) for value in values}
         names = {name for code in codes for name in code.co_names}
-        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _class_write():
+        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _miswritten():
             self.refused = f"Dynamo does not follow {reason}"
             torch_hooks.skip_frame(self.refused)
         self._watch(kinds, names, set(codes))
@@ -192,10 +193,15 @@ def _misread(value: Any, names: set[str]) -> str | None:
     return None
 
 
-def _class_write() -> str | None:
-    """Instances and subclasses would go on seeing the old value."""
-    writes = [(owner, name) for owner, name in torch_hooks.written_attributes() if isinstance(owner, type)]
-    return next((f"a write to {owner.__name__}.{name}" for owner, name in writes), None)
+def _miswritten() -> str | None:
+    """After a write to a class, instances would go on seeing the old value. Some releases skip a property's setter."""
+    for owner, name in torch_hooks.written_attributes():
+        if isinstance(owner, type):
+            return f"a write to {owner.__name__}.{name}"
+        member = inspect.getattr_static(type(owner), name, None)
+        if isinstance(member, property) or isinstance(getattr(type(member), "__set__", None), types.FunctionType):
+            return f"the setter of {type(owner).__name__}.{name}"
+    return None
 
 
 def _members(value: Any, names: set[str]) -> list[Any]:

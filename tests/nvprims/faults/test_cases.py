@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from refs.torch_hooks import RELEASE
 from tests.nvprims.faults import eager_parity, python_state, surroundings  # noqa: F401  they fill `CASES`
 from tests.nvprims.faults.harness import CASES
 from tests.nvprims.ways import WAYS, Way
@@ -15,6 +16,11 @@ DYNAMO_FAILS = {
     "fx_module": "Dynamo does not notice that a graph was edited",
     "unused_result_of_a_custom_function": "Dynamo traces a custom backward once, with a tensor for every cotangent",
 }
+if RELEASE < (2, 13):
+    DYNAMO_FAILS |= {
+        "class_counter": "Dynamo does not guard a number that is read from a class",
+        "property_setter": "Dynamo does not call the setter",
+    }
 
 
 class Compile:
