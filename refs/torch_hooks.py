@@ -159,7 +159,7 @@ def overrides(functions: dict[Any, Callable[..., Any]]) -> Callable[[], Abstract
 
     The operands have been through autocast, whose kernels call the operator anew.
     """
-    key = torch._C._parse_dispatch_key(_SPARE_KEY)
+    key: Any = torch._C._parse_dispatch_key(_SPARE_KEY)
 
     def kernel(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         native = functools.partial(op.redispatch, keys.remove(key))

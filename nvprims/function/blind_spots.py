@@ -28,6 +28,7 @@ from nvprims.capture.allowed import ATOMS
 from nvprims.capture.places import Unproven
 from nvprims.capture.state import State
 from refs.core.value import Untraceable
+from refs.torch_hooks import RELEASE
 
 _GET = types.MappingProxyType.get
 _CACHED = type(functools.cache(len))
@@ -104,7 +105,14 @@ def _may_be_patched(kind: type) -> bool:
 
 # Tests that Dynamo leaves out
 
-_HELPERS = {"copysign_": math.copysign, "environ_": os.environ, "abc_token_": abc.get_cache_token}
+_HELPERS = {
+    "copysign_": math.copysign,
+    "environ_": os.environ,
+    "abc_token_": abc.get_cache_token,
+    "defaults_": lambda function: [
+        repr(each) if type(each) in ATOMS else id(each) for each in _unguarded_defaults(function)
+    ],
+}
 
 
 def _mutable(paths: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -154,6 +162,8 @@ def _signs_and_settings(paths: dict[str, Any]) -> Iterator[Test]:
     for path, value in paths.items():
         if type(value) is float and value == 0:
             yield "copysign_(1, {})", (path,)
+        elif _unguarded_defaults(value):
+            yield "defaults_({})", (path,)
         elif value is os.getenv:
             yield "environ_._data.copy()", ()
         elif type(value) is abc.ABCMeta and _is_users(value):  # a class may be registered with it later
@@ -172,12 +182,21 @@ def _is_users(value: Any) -> bool:
     return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
 
 
+def _unguarded_defaults(value: Any) -> list[Any]:
+    """Before 2.13, Dynamo takes a function's default arguments for constants."""
+    if RELEASE >= (2, 13) or type(value) is not types.FunctionType or not _is_users(value):
+        return []
+    return [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+
+
 def _misread(value: Any, names: set[str]) -> str | None:
     """`names` has the globals and attributes that the frame's code names."""
     kind = type(value)
     for member in _members(value, names):
         if type(member) is _CACHED and _is_users(member.__wrapped__) and not _is_pure(member.__wrapped__):
             return f"the cache of {member.__wrapped__.__qualname__}"
+    if any(type(default) in _CONTAINERS for default in _unguarded_defaults(value)):
+        return f"a default argument of {value.__qualname__} that may change"
     if kind is collections.deque and value.maxlen is not None:
         return "a deque that drops its oldest items"
     if kind is collections.OrderedDict and value and "move_to_end" in names:

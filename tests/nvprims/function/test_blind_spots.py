@@ -143,6 +143,27 @@ def write_to_a_base_class(patch):
     return write_to_a_class(patch, owner=1)
 
 
+def default_that_grows(patch):
+    def count(seen=[]):  # noqa: B006
+        seen.append(1)
+        return len(seen)
+
+    return lambda x: x * count(), [lambda: None]
+
+
+def default_that_is_replaced(patch):
+    config = Config()
+
+    def factor(k=1):
+        return k
+
+    def fn(x):
+        config.called = True
+        return x * factor()
+
+    return fn, [lambda: patch.setattr(factor, "__defaults__", (5,))]
+
+
 def global_hook(patch):
     layer, config = nn.Tanh(), Config()
 
@@ -159,6 +180,7 @@ def global_hook(patch):
         *(environment, missing_key, missing_attribute, function_under_a_layer, method_of_tensors, text),
         *(virtual_subclass, sign_of_zero, cached_method, cached_tensor_that_is_updated, rotating_dict),
         *(two_lists_become_one, two_objects_become_one, write_to_a_class, write_to_a_base_class, global_hook),
+        *(default_that_grows, default_that_is_replaced),
     ],
 )
 def test_a_change_between_calls_is_seen(build):
