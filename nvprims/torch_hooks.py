@@ -570,6 +570,17 @@ def is_from_dynamo(function: type) -> bool:
     return function.__name__ == "ApplyTemplate"
 
 
+def grad_switches(graph: Any) -> list[Any]:
+    """The nodes of one of Dynamo's graphs that turn gradients on or off."""
+    return [node for node in graph.graph.nodes if node.target is _C._set_grad_enabled]
+
+
+def inlined_code() -> list[Any]:
+    """From a backend: the code of all the functions that Dynamo has run for the frame."""
+    context = torch._guards.TracingContext.try_get()
+    return list(context.traced_code) if context else []
+
+
 def call_of_function(kind: type, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple, dict]:
     """While a Function is being applied to these arguments: what to call, and with what, to apply it again."""
     if is_from_dynamo(kind):  # it keeps tensors in its closure

@@ -9,7 +9,7 @@ import torch
 
 from nvprims.autograd.symbolic import Sizes
 from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Step, Tape, TapeRecorder, Use, is_unique
-from nvprims.torch_hooks import is_custom, is_from_dynamo
+from nvprims.torch_hooks import grad_switches, is_custom, is_from_dynamo
 from prims.graph import INPUT, Node, ancestors, interpret
 from prims.prim import Prim, substitute
 from prims.sizes import Symbolic
@@ -18,7 +18,7 @@ from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.proxy import Proxy, stand_in
 from refs.tracing.tracer import Storage, Traced
 
-FIRST_ORDER = "Dynamo has captured a custom Function without the derivative of its backward"
+FIRST_ORDER = "Dynamo has captured a custom Function whose backward depends on the grad mode, with gradients off"
 
 
 class Graft(torch.autograd.Function):
@@ -43,12 +43,18 @@ class _FirstOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple:  # type: ignore[override]
-        raise RuntimeError(f"a second derivative goes through a compiled function, and {FIRST_ORDER}. Call it eagerly.")
+        raise RuntimeError(
+            f"a second derivative goes through a compiled function, and {FIRST_ORDER}. "
+            "Apply that Function under torch.compiler.disable."
+        )
 
 
 def is_first_order(step: Step) -> bool:
-    """Dynamo traces a custom Function's backward with gradients off, so a second derivative would miss a term."""
-    return isinstance(step, Call) and step.grad_enabled and bool(step.custom and is_from_dynamo(step.custom))
+    """Whether it is a Function of Dynamo's whose backward turns gradients off, which the user's need not do."""
+    if not (isinstance(step, Call) and step.grad_enabled and step.custom and is_from_dynamo(step.custom)):
+        return False
+    _, backward, *_ = step.args
+    return bool(grad_switches(backward))
 
 
 def _refuse_second_derivative(args: tuple, returned: Any) -> None:

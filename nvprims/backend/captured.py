@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from nvprims import torch_hooks
 from nvprims.backend import floats, nodes
 from nvprims.backend.control_flow import associative_scan
+from nvprims.backend.custom_functions import restore_grad_mode
 from nvprims.backend.fingerprint import fingerprint
 from nvprims.capture.trace import current_recorder
 from refs.core.value import Untraceable
@@ -58,6 +59,8 @@ def simplify(graph: GraphModule) -> None:
             for node in module.graph.nodes:
                 if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _PLAIN_EQUIVALENTS:
                     node.target = _PLAIN_EQUIVALENTS[nodes.name_of(node)]
+                elif nodes.name_of(node) == "autograd_function_apply":
+                    restore_grad_mode(node, module)
                 elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
                     node.target = _multiply_add
                 elif nodes.name_of(node) == "_log_api_usage_once" and not node.users:  # making any module calls it

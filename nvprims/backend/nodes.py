@@ -7,7 +7,7 @@ runs in its place on every call. That covers whichever way a release spells a st
 import math
 import operator
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -16,7 +16,7 @@ from nvprims import torch_hooks
 from refs.torch_hooks import tree_leaves
 from refs.tracing.wrappers import is_wrapper
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (*_NUMBERS, torch.Tensor, type(None), str, slice, type(...), torch.dtype, torch.device, torch.layout)
 _ARITHMETIC = (operator.add.__module__, math.__name__, "builtins")
@@ -40,11 +40,22 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def frames_of(node: Node) -> list[Frame]:
+    """The stack at which Dynamo made the node, outermost first."""
+    return [Frame(file, int(line), name) for file, line, name in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
 def location_of(node: Node) -> str:
     """The user's line: the innermost that is not torch's own, if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(torch_hooks.TORCH_FOLDER)]
-    return ":".join((own or frames)[-1]) if frames else ""
+    frames = frames_of(node)
+    own = [frame for frame in frames if not frame.file.startswith(torch_hooks.TORCH_FOLDER)] or frames
+    return f"{own[-1].file}:{own[-1].line}" if own else ""
 
 
 def example_of(node: Node) -> Any:

@@ -339,14 +339,65 @@ def test_a_custom_function_gives_its_own_second_derivative(device):
     assert "__getattribute__" not in vars(type(Function))
 
 
-def test_a_custom_function_that_dynamo_captured_refuses_a_second_derivative(device):
-    with pytest.raises(RuntimeError, match="captured a custom Function"):
-        penalty(Way("backend", "aten").wrap(lambda a: Scaled.apply(a * 2, 0.5).cos()), *leaves(device))
+class Exp(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
 
 
-def test_a_second_derivative_may_go_past_a_custom_function_that_dynamo_captured(device):
+@pytest.mark.parametrize("name", ["jit", "backend"])
+def test_a_custom_function_that_dynamo_captured_gives_a_fused_second_derivative(name, device):
+    calls, way = [], Way(name, "aten")
+
+    def fn(a):
+        calls.append(None)  # so jit needs Dynamo too
+        return Exp.apply(Scaled.apply(a * 2, 0.5)).cos()
+
+    agree(way, device, fn, penalty)
+    assert len(calls) == 2 and not any("backward" in fallback.operation for fallback in way.unfused)
+
+
+def exp_with(backward):
+    return type("Exp", (Exp,), {"backward": staticmethod(backward)})
+
+
+def is_recorded():
+    return torch.is_grad_enabled()
+
+
+def with_a_constant_factor(ctx, gradient):
+    with torch.no_grad():
+        factor = ctx.saved_tensors[0] * 2
+    return gradient * factor
+
+
+def by_the_grad_mode(ctx, gradient):
+    return gradient * (ctx.saved_tensors[0] if is_recorded() else ctx.saved_tensors[0].detach())
+
+
+def by_another_function(ctx, gradient):
+    return Scaled.apply(gradient, 0.5)
+
+
+@pytest.mark.parametrize("backward", [with_a_constant_factor, by_the_grad_mode, by_another_function])
+def test_a_backward_that_dynamo_cannot_capture_for_both_grad_modes_refuses_a_second_derivative(backward, device):
+    kind = exp_with(backward)
+    with pytest.raises(RuntimeError, match="depends on the grad mode"):
+        penalty(Way("backend", "aten").wrap(lambda a: kind.apply(a * 2).cos()), *leaves(device))
+    apply = torch.compiler.disable(lambda x: kind.apply(x))
+    agree(Way("backend", "aten"), device, lambda a: apply(a * 2).cos(), penalty)
+
+
+def test_a_second_derivative_may_go_past_such_a_backward(device):
+    kind = exp_with(with_a_constant_factor)
+
     def use(f, a, b):
         by_a, by_b = grad(f(a, b), [a, b], create_graph=True)
         return by_a, grad(by_b.square().sum(), b)
 
-    agree(Way("backend", "aten"), device, lambda a, b: Scaled.apply(a, 0.5).sum() + b.sin().sum(), use)
+    agree(Way("backend", "aten"), device, lambda a, b: kind.apply(a).sum() + b.sin().sum(), use)
