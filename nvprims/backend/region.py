@@ -28,11 +28,11 @@ from nvprims.backend.obstacles import LIBRARY_CALL, bodies_of, is_control_flow, 
 from nvprims.backend.session import Rehearsal, Rehearsed, session
 from nvprims.backend.steps import Eager, MustCut, Piece, Step
 from nvprims.backend.unwrapping import Unwrapping
-from nvprims.calls import fallbacks
 from nvprims.calls.lock import compiling
 from nvprims.calls.on_host import needs_gpu
 from nvprims.calls.reports import joined
 from nvprims.capture.trace import current_recorder
+from nvprims.reporting import fallbacks
 from nvprims.reporting.report import Report
 
 

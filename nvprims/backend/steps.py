@@ -14,11 +14,11 @@ from nvprims.backend.captured import Captured
 from nvprims.backend.session import Rehearsal
 from nvprims.calls.cache import Entries
 from nvprims.calls.entry import TraceFailed, compile_call
-from nvprims.calls.fallbacks import report_of
 from nvprims.calls.lock import compiling
 from nvprims.calls.reports import joined
 from nvprims.capture.guards import MISS
 from nvprims.capture.places import Unproven
+from nvprims.reporting.fallbacks import report_of
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable
 from refs.tracing.recorder import is_plain

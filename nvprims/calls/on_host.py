@@ -9,11 +9,11 @@ from executors.driver.compile import NOT_ON_GPU, target_for
 from executors.options import Options
 from executors.program import Fallback
 from nvprims import torch_hooks
-from nvprims.calls import fallbacks
 from nvprims.capture import guards
 from nvprims.capture.graph import Trace
 from nvprims.capture.guards import Entry, Source
 from nvprims.capture.state import State
+from nvprims.reporting import fallbacks
 from nvprims.reporting.report import Report
 
 

@@ -16,7 +16,6 @@ from executors.driver.compile import NOT_ON_GPU
 from executors.options import Options
 from executors.program import Fallback, Unsupported
 from nvprims import torch_hooks
-from nvprims.calls import fallbacks
 from nvprims.calls.cache import MOST_SIGNATURES, Entries
 from nvprims.calls.entry import TraceFailed
 from nvprims.calls.on_host import needs_gpu
@@ -26,6 +25,7 @@ from nvprims.capture.guards import MISS
 from nvprims.capture.places import NotYet, Unproven
 from nvprims.capture.trace import current_recorder
 from nvprims.function.dynamo import Capture, capture_for
+from nvprims.reporting import fallbacks
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.recorder import is_plain

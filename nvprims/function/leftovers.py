@@ -11,9 +11,9 @@ from nvprims import torch_hooks
 from nvprims.backend.session import session
 from nvprims.calls.cache import Entries
 from nvprims.calls.entry import TraceFailed
-from nvprims.calls.fallbacks import report_of
 from nvprims.capture.guards import MISS
 from nvprims.capture.places import Unproven
+from nvprims.reporting.fallbacks import report_of
 from nvprims.reporting.report import Report
 from refs.core.value import Untraceable, convert_leaves
 from refs.torch_hooks import TorchDispatchMode

@@ -11,10 +11,10 @@ from executors.program import Fallback
 from nvprims import torch_hooks
 from nvprims.backend.session import Rehearsal, Rehearsed, session
 from nvprims.calls.entry import TraceFailed, compile_call
-from nvprims.calls.fallbacks import name_of, report_of
 from nvprims.calls.lock import compiling
 from nvprims.capture.places import NotYet, Unproven
 from nvprims.function.dynamo import Capture, NotCaptured
+from nvprims.reporting.fallbacks import name_of, report_of
 from refs.core.value import Untraceable
 from refs.torch_hooks import tree_leaves
 
