@@ -27,7 +27,7 @@ class Application(NamedTuple):
 
 
 class _Thread(threading.local):
-    is_watched = False
+    watcher: Callable[[Application], Any] | None = None
     depth = 0
     latest: Application | None = None
 
@@ -45,17 +45,18 @@ def running_function() -> Application | None:
 
 
 @contextmanager
-def watching_functions() -> Iterator[None]:
-    outer, watcher = (_thread.is_watched, _thread.depth, _thread.latest), object()
+def watching_functions(after_forward: Callable[[Application], Any]) -> Iterator[None]:
+    """`after_forward` is told of each outermost one, as there may be no operator to ask for it."""
+    outer, watcher = (_thread.watcher, _thread.depth, _thread.latest), object()
     try:
         with _lock:
             _watchers.add(watcher)
             FunctionMeta.__getattribute__ = _look_up  # type: ignore[assignment]
-        _thread.is_watched, _thread.depth, _thread.latest = True, 0, None
+        _thread.watcher, _thread.depth, _thread.latest = after_forward, 0, None
         with torch_hooks.forward_mode(True):  # it is off if a Function calls the traced code
             yield
     finally:
-        _thread.is_watched, _thread.depth, _thread.latest = outer
+        _thread.watcher, _thread.depth, _thread.latest = outer
         with _lock:
             _watchers.discard(watcher)
             if not _watchers and "__getattribute__" in vars(FunctionMeta):
@@ -64,7 +65,7 @@ def watching_functions() -> Iterator[None]:
 
 def _look_up(kind: type, name: str) -> Any:
     found = type.__getattribute__(kind, name)
-    if name != "forward" or not _thread.is_watched or torch_hooks.forward_mode_is_on():
+    if name != "forward" or (watcher := _thread.watcher) is None or torch_hooks.forward_mode_is_on():
         return found
 
     @functools.wraps(found)
@@ -73,9 +74,12 @@ def _look_up(kind: type, name: str) -> Any:
             _thread.latest = _application(kind, args, kwargs)
         _thread.depth += 1
         try:
-            return found(*args, **kwargs)
+            result = found(*args, **kwargs)
         finally:
             _thread.depth -= 1
+        if not _thread.depth and _thread.latest:
+            watcher(_thread.latest)
+        return result
 
     return forward
 

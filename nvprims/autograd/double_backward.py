@@ -79,6 +79,8 @@ class Replayer:
     def trace(self, request: Request) -> TracedBackward:
         if request.create_graph and any(map(is_first_order, self.tape.steps)):
             raise Untraceable(FIRST_ORDER)
+        if self.tape.has_wrappers:
+            raise Untraceable("it goes through the operators of a tensor subclass")
         try:
             return self._trace(request)
         except Untraceable:

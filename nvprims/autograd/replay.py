@@ -8,8 +8,20 @@ from typing import Any, Protocol
 import torch
 
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Step, Tape, TapeRecorder, Use, is_unique
-from nvprims.torch_hooks import grad_switches, is_custom, is_from_dynamo
+from nvprims.autograd.tape import (
+    Call,
+    Constant,
+    Leaf,
+    Output,
+    Start,
+    Step,
+    Tape,
+    TapeRecorder,
+    Use,
+    is_unique,
+    tensors_in,
+)
+from nvprims.torch_hooks import awaited, grad_switches, is_custom, is_from_dynamo
 from prims.graph import INPUT, Node, ancestors, interpret
 from prims.prim import Prim, substitute
 from prims.sizes import Symbolic
@@ -17,6 +29,7 @@ from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
 from refs.core.value import Untraceable, convert_leaves
 from refs.tracing.proxy import Proxy, stand_in
 from refs.tracing.tracer import Storage, Traced
+from refs.tracing.wrappers import plain_parts
 
 FIRST_ORDER = "Dynamo has captured a custom Function whose backward depends on the grad mode, with gradients off"
 
@@ -58,10 +71,7 @@ def is_first_order(step: Step) -> bool:
 
 
 def _refuse_second_derivative(args: tuple, returned: Any) -> None:
-    inputs: list[torch.Tensor] = []
-    results: list[torch.Tensor] = []
-    convert_leaves(args, torch.Tensor, inputs.append)
-    convert_leaves(returned, torch.Tensor, results.append)
+    inputs, results = tensors_in(args), tensors_in(returned)
 
     def mark(gradients: tuple, cotangents: tuple) -> tuple:
         sources = [a for a in (*inputs, *cotangents) if a is not None and a.requires_grad]
@@ -105,18 +115,18 @@ def play(
                 for device, dtype in step.autocast:
                     stack.enter_context(torch.autocast(device, dtype))
                 returned = player.run(step, *convert_leaves((step.args, step.kwargs), Use, fetch))
-            results = [returned if isinstance(returned, (tuple, list)) else (returned,)]
-            if step.custom is None:
-                results = []
-                convert_leaves(returned, torch.Tensor, results.append)
-            slots.update(zip(step.slots, results))
-            for slot, node in zip(step.slots, step.nodes):
-                player.correct(slots[slot], node, step.draws)
+            if step.custom:
+                slots[step.slots[0]] = returned if isinstance(returned, (tuple, list)) else (returned,)
+            else:
+                slots.update(zip(step.slots, tensors_in(returned)))
+                for part, node in zip(_plain_tensors(returned), step.nodes):
+                    player.correct(part, node, step.draws)
         elif isinstance(step, Output):
-            tensor = slots[step.slot] = slots[step.of][step.number]
-            if tensor.dtype is not step.node.dtype:
-                raise Untraceable("a custom Function does not compute the same when it is called again")
-            player.correct(tensor, step.node, False)
+            slots[step.slot] = slots[step.of][step.number]
+            for part, node in zip(_plain_tensors(slots[step.slot]), step.nodes):
+                if part.dtype is not node.dtype:
+                    raise Untraceable("a custom Function does not compute the same when it is called again")
+                player.correct(part, node, False)
         elif isinstance(step, Constant):
             slots[step.slot] = player.constant(step.node)
         elif isinstance(step, Leaf):
@@ -124,6 +134,11 @@ def play(
         for slot, function in due.get(number, {}).items():
             slots[slot] = function(slots[slot])
     return [fetch(end.use) for end in tape.ends]
+
+
+def _plain_tensors(returned: Any) -> list[torch.Tensor]:
+    """A collective that is under way would still write to its result, so it is awaited."""
+    return [part for tensor in tensors_in(returned) for part in plain_parts(tensor, awaited)]
 
 
 def _call(step: Call, args: tuple, kwargs: dict[str, Any]) -> Any:

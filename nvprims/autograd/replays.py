@@ -13,6 +13,7 @@ from executors.program import Fallback, Unsupported
 from nvprims.autograd.double_backward import Replayer, Request, Source, cut_at_inputs
 from nvprims.autograd.joint import Joint
 from nvprims.autograd.symbolic import Sizes, further_guards, with_values
+from nvprims.reporting.fallbacks import warn
 from nvprims.reporting.report import Report
 from prims.prim import Spec
 from prims.sizes import Symbols
@@ -48,6 +49,7 @@ class Replays:
         self._symbols, self._options, self._report, self._compile_joint = symbols, options, report, compile_joint
         self._known: dict[Request, Replay | None] = {}
         self._lock = threading.RLock()
+        self._heard: set[str] = set()
 
     def get(self, request: Request) -> Replay | None:
         """None if it cannot be traced."""
@@ -68,7 +70,8 @@ class Replays:
             if self._options.strict:
                 raise Unsupported(f"a strict run cannot trace this backward: {refusal}") from refusal
             name = "backward with create_graph=True" if request.create_graph else "backward from some of the results"
-            self._report.backward.fallbacks.append(Fallback(f"all of {name}", str(refusal)))
+            self._report.backward.fallbacks.append(fallback := Fallback(f"all of {name}", str(refusal)))
+            warn(fallback, self._heard)
             return None
         if guards and self._symbols is not None:
             return replay._replace(holds=evaluator(len(self._symbols.sizes), " and ".join(guards)))

@@ -1,7 +1,8 @@
 """The ATen operators of a traced call, as data from which autograd can build the call's history again.
 
 Prims do not know the operators' derivatives, `detach`, grad mode or custom Functions. The tape does, and replaying it
-runs none of the user's Python but those Functions. Tensors on it are numbered slots.
+runs none of the user's Python but those Functions. Tensors on it are numbered slots. Where autograd follows the
+operators of a tensor subclass, the tape has those, and not the calls that they make on plain tensors.
 """
 
 from bisect import bisect_left
@@ -19,11 +20,11 @@ from nvprims.autograd.flow import autograd_nodes
 from prims.graph import PICK, Node, Origin
 from prims.prim import Kind, Prim
 from refs.core.value import convert_leaves
-from refs.torch_hooks import OpOverload, forward_call_number, tree_leaves
+from refs.torch_hooks import OpOverload, forward_call_number, is_transformed, tensors_are_fake
 from refs.tracing.proxy import Proxy
 from refs.tracing.recorder import Recorder
 from refs.tracing.tracer import Storage, Traced
-from refs.tracing.wrappers import holds_others
+from refs.tracing.wrappers import is_wrapper, plain_parts
 
 aten = torch.ops.aten
 
@@ -46,7 +47,7 @@ class Call:
     kwargs: dict[str, Any]
     grad_enabled: bool
     slots: list[int] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)  # the values of the slots
+    nodes: list[Node] = field(default_factory=list)  # the values of the plain tensors in the slots
     unique: list[Node] = field(default_factory=list)  # its draws and library calls, which a replay does not repeat
     draws: bool = False
     origin: Origin | None = None
@@ -58,7 +59,7 @@ class Output(NamedTuple):
     """Takes one result of a custom Function."""
 
     slot: int
-    node: Node
+    nodes: list[Node]
     of: int
     number: int
 
@@ -103,6 +104,7 @@ class Tape:
     ends: list[End]
     known: dict[Any, Node]  # the tracer's table of nodes, by which a replay arrives at the same ones
     has_symbols: bool
+    has_wrappers: bool  # then only real tensors can play it
     obstacle: str | None  # why it cannot be replayed
 
 
@@ -135,14 +137,16 @@ class TapeRecorder(Recorder):
         self._custom_numbers: list[int] = []  # at least autograd's number of each one's node, and less than the next's
         self._inner: set[int] = set()  # the slots that were born in a custom Function, and have not been used since
         self._outputs: dict[tuple[int, int], int] = {}
+        self._wrappers: dict[int, torch.Tensor] = {}  # those that have a slot, by id
+        self._unwrapping: Call | None = None  # the operator that a tensor subclass is carrying out
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with watching_functions(), super().recording():
+        with watching_functions(self._note_function), super().recording():
             yield
 
     def release(self) -> None:
-        self._application = None
+        self._application, self._wrappers = None, {}
         super().release()
 
     def start(self, proxy: Proxy, position: int | None) -> None:
@@ -170,10 +174,12 @@ class TapeRecorder(Recorder):
         return node
 
     def call(self, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if application := running_function():
+            self._note_function(application)
         if not self._taping:
             return super().call(op, args, kwargs)
-        if (application := running_function()) is not None:
-            return self._call_in_function(application, op, args, kwargs)
+        if self._unwrapping or application:
+            return self._call_within(self._unwrapping or self._customs[-1], op, args, kwargs)
         self._application = None
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and type(args[0]) is not Proxy:
             literal = super().call(op, args, kwargs)
@@ -193,14 +199,32 @@ class TapeRecorder(Recorder):
             self._steps.append(step)
         return result
 
-    def loses_history(self, reason: str) -> None:
-        if self._taping:
-            self._taping, self._obstacle = False, reason
+    def call_on_wrappers(self, op: OpOverload, args: tuple, kwargs: dict[str, Any], mode: Any) -> Any:
+        if not self._taping or self._unwrapping is not None or running_function() is not None:
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = tensors_in((args, kwargs))
+            if not self._wrappers and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)):
+                return NotImplemented
+            self._application = None
+            given, keywords = convert_leaves((args, kwargs), torch.Tensor, self._use)
+            step = self._unwrapping = Call(op, given, keywords, torch.is_grad_enabled())
+            try:
+                with mode:
+                    result = op(*args, **kwargs)
+            finally:
+                self._unwrapping = None
+            for tensor in tensors_in(result):
+                is_given = any(tensor is each for each in tensors)
+                step.slots.append(self._slots[id(tensor)] if is_given else self._new_slot(tensor, len(self._steps)))
+                step.nodes += self._nodes_of(tensor)
+        self._steps.append(step)
+        return result
 
     def finish(self, results: Sequence[Proxy]) -> Tape:
         """Stops taping."""
         if not self._taping:
-            return Tape(self._starts, [], [], self._known, self.has_symbols, self._obstacle)
+            return Tape(self._starts, [], [], self._known, self.has_symbols, False, self._obstacle)
         uses = [self._use(proxy, tracking=True) for proxy in results]
         ends = [
             End(use, max(self._births[use.slot], self._writes.get(proxy.value.storage, -1)))
@@ -210,14 +234,15 @@ class TapeRecorder(Recorder):
             if torch_hooks.is_custom(node):
                 self._custom_behind(node)
         self._taping, self._application = False, None
-        return Tape(self._starts, self._steps, ends, self._known, self.has_symbols, self._obstacle)
+        return Tape(
+            self._starts, self._steps, ends, self._known, self.has_symbols, bool(self._wrappers), self._obstacle
+        )
 
     def _run(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any], tracked: bool) -> Any:
         """Records the operator as prims, and notes on `step` what it draws and writes."""
         contents: dict[Storage, Node] = {}
         if tracked and op._schema.is_mutable:
-            operands: list[Proxy] = []
-            convert_leaves((args, kwargs), torch.Tensor, lambda tensor: operands.append(self.proxy(tensor)))
+            operands = map(self.proxy, tensors_in((args, kwargs)))
             contents = {proxy.value.storage: proxy.value.storage.content for proxy in operands}
         self._unique, variable = [], self.variable
         result = super().call(op, args, kwargs)
@@ -240,31 +265,46 @@ class TapeRecorder(Recorder):
             elif self._births[slot] == len(self._steps):
                 self._untracked[slot] = step
 
-    def _call_in_function(self, application: Application, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if application is not self._application:
-            self._application = application
-            kind, function, *arguments, autocast = application
-            if any(isinstance(leaf, torch.Tensor) and holds_others(leaf) for leaf in tree_leaves(arguments)):
-                self.loses_history(f"{kind.__name__} is given a tensor subclass, or is under a torch.func transform")
-                return super().call(op, args, kwargs)
+    def _note_function(self, application: Application) -> None:
+        """Makes a step of it, unless it has one."""
+        if application is self._application or not self._taping or self._unwrapping or tensors_are_fake():
+            return
+        self._application = application
+        kind, function, *arguments, autocast = application
+        if any(map(is_transformed, tensors_in(arguments))):
+            self._taping, self._obstacle = False, f"{kind.__name__} is under a torch.func transform"
+            return
+        with torch._C.DisableTorchFunction():
             given, keywords = convert_leaves(arguments, torch.Tensor, lambda tensor: self._use(tensor, tracking=True))
-            step = Call(function, given, keywords, False, custom=kind, autocast=autocast)
-            step.slots.append(self._new_slot(None, len(self._steps)))
-            self._steps.append(step)
-            self._customs.append(step)
-            self._custom_numbers.append(forward_call_number())
+        step = Call(function, given, keywords, False, custom=kind, autocast=autocast)
+        step.slots.append(self._new_slot(None, len(self._steps)))
+        self._steps.append(step)
+        self._customs.append(step)
+        self._custom_numbers.append(forward_call_number())
+
+    def _call_within(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """An operator that is only a part of this step."""
         first = len(self._births)
-        result = self._run(self._customs[-1], op, args, kwargs, tracked=True)
+        result = self._run(step, op, args, kwargs, tracked=True)
         self._inner.update(slot for slot in range(first, len(self._births)) if self._births[slot] >= 0)
-        self._customs[-1].origin = self.origin
+        step.origin = self.origin
         return result
 
-    def _new_slot(self, proxy: Proxy | None, step: int) -> int:
+    def _new_slot(self, tensor: Any, step: int) -> int:
+        if is_wrapper(tensor):
+            self._wrappers[id(tensor)] = tensor
         self._births.append(step)
-        self._slots[id(proxy)] = len(self._births) - 1
+        self._slots[id(tensor)] = len(self._births) - 1
         return len(self._births) - 1
 
+    def _nodes_of(self, tensor: torch.Tensor) -> list[Node]:
+        return [self.node(self.proxy(part).value) for part in plain_parts(tensor)]
+
     def _use(self, tensor: torch.Tensor, tracking: bool = False) -> Use:
+        if is_wrapper(tensor):
+            if id(tensor) not in self._wrappers:
+                self._explain_wrapper(tensor)
+            return Use(self._slots[id(tensor)], tensor.requires_grad)
         proxy = self.proxy(tensor)
         slot = self._slots[id(proxy)]
         if slot in self._inner:
@@ -275,6 +315,19 @@ class TapeRecorder(Recorder):
         self._slots[id(proxy)] = slot
         return Use(slot, proxy.requires_grad, proxy.value.weak)
 
+    def _explain_wrapper(self, wrapper: Any) -> None:
+        """Gives a slot to one that no taped operator has made: a custom Function has, or its constructor."""
+        if wrapper.requires_grad and torch_hooks.is_custom(wrapper.grad_fn):
+            self._slots[id(wrapper)] = self._output(wrapper, self._new_slot(wrapper, len(self._steps)))
+            return
+        names, context = wrapper.__tensor_flatten__()
+        parts = convert_leaves({name: getattr(wrapper, name) for name in names}, torch.Tensor, self._use)
+        slot = self._new_slot(wrapper, len(self._steps))
+        arguments = (parts, context, wrapper.shape, wrapper.stride())
+        self._steps.append(Call(type(wrapper).__tensor_unflatten__, arguments, {}, False, [slot]))
+        if wrapper.requires_grad and wrapper.is_leaf:
+            self._steps.append(Leaf(slot))
+
     def _leave_function(self, proxy: Proxy, slot: int) -> int:
         self._inner.remove(slot)
         if proxy.requires_grad and torch_hooks.is_custom(proxy.grad_fn):
@@ -284,21 +337,21 @@ class TapeRecorder(Recorder):
         self._untracked[slot] = Call(aten.detach.default, (), {}, False)
         return slot
 
-    def _output(self, proxy: Proxy, slot: int) -> int:
-        custom = self._custom_behind(proxy.grad_fn)
+    def _output(self, tensor: torch.Tensor, slot: int) -> int:
+        custom = self._custom_behind(tensor.grad_fn)
         if custom is None:
             return slot
-        key = (custom.slots[0], proxy.output_nr)
+        key = (custom.slots[0], tensor.output_nr)
         if key not in self._outputs:
             self._outputs[key], self._births[slot] = slot, len(self._steps)
-            self._steps.append(Output(slot, self.node(proxy.value), *key))
+            self._steps.append(Output(slot, self._nodes_of(tensor), *key))
         return self._outputs[key]
 
     def _custom_behind(self, node: Any) -> Call | None:
         """The step that made this node, and so ran with gradients on."""
         index = bisect_left(self._custom_numbers, node._sequence_nr())
         if index == len(self._customs) or self._customs[index].custom is not node._forward_cls:
-            self._obstacle = f"{node._forward_cls.__name__}.forward calls no operator"
+            self._obstacle = f"tracing has not seen {node._forward_cls.__name__} being applied"
             return None
         self._customs[index].grad_enabled = True
         return self._customs[index]
@@ -319,6 +372,12 @@ class TapeRecorder(Recorder):
         else:  # an operator whose derivative is a Function of its own, which turns gradients off around it
             birth.grad_enabled = True
         return slot
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    convert_leaves(tree, torch.Tensor, tensors.append)
+    return tensors
 
 
 def _tracks(step: Call) -> bool:

@@ -72,7 +72,7 @@ class _Carry(torch.autograd.Function):
             return None, None, None
         if any(gradient is None for gradient in gradients):
             gradients = tuple([a.clone() if b is None else b for a, b in zip(zeros(ctx.form), gradients)])
-        return None, None, put_together(ctx.form, iter(gradients))
+        return None, None, _closed(ctx.form, gradients)
 
 
 class _Wrap(torch.autograd.Function):
@@ -89,7 +89,7 @@ class _Wrap(torch.autograd.Function):
 
 
 class _Unwrap(torch.autograd.Function):
-    """Inside the trace: gives a result's plain tensors."""
+    """Gives the plain tensors of a result inside the trace, or of a gradient."""
 
     @staticmethod
     def forward(ctx: Any, cotangent: Form, wrapper: torch.Tensor) -> tuple:
@@ -99,7 +99,24 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple:
-        return None, put_together(ctx.form, iter(gradients))
+        return None, _closed(ctx.form, gradients)
+
+
+def _closed(form: Form, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A gradient of these plain tensors. Under `create_graph=True` it has their history."""
+    gradient = put_together(form, iter(_detached(tensors) if isinstance(form, Wrapping) else tensors))
+    if torch.is_grad_enabled() and isinstance(form, Wrapping) and any(map(_requires_grad, tensors)):
+        return _rewrapped(_Returned(form, cotangent_form(gradient)), tensors)
+    return gradient
+
+
+def _opened(gradient: torch.Tensor, form: Form) -> Sequence[torch.Tensor]:
+    """The inverse, for a gradient that may still have to be brought into this form."""
+    gradient, found = in_form(gradient, form), list[torch.Tensor]()
+    if torch.is_grad_enabled() and isinstance(form, Wrapping) and gradient.requires_grad:
+        return _Unwrap.apply(cotangent_form(gradient), gradient)
+    take_apart(gradient, found)
+    return found
 
 
 class _Plain:
@@ -163,9 +180,10 @@ class _Plain:
         if i not in self.gradients:
             return put_together(form, iter(values)).requires_grad_(requires_grad)
         carriers = [next(rest) for _ in inners_of(self.gradients[i])]
-        current_recorder().loses_history("it takes a tensor subclass that needs a gradient")  # type: ignore[union-attr]
 
         def split(gradient: torch.Tensor) -> Sequence[Any]:
+            if current_recorder() is None:  # the tape is played, for a second derivative
+                return _opened(gradient, self.gradients[i])
             found: list[torch.Tensor] = []
             if (actual := _with_plain_sizes(take_apart(gradient, found))) == self.gradients[i]:
                 return found
@@ -196,7 +214,6 @@ def _unwrapped(result: torch.Tensor) -> tuple[_Returned, Sequence[torch.Tensor]]
     cotangent = cotangent_form(result)
     if inners_of(cotangent) != inners_of(form):
         raise Untraceable(f"the gradient of a {type(result).__name__} has other plain tensors than it has")
-    current_recorder().loses_history("it gives a tensor subclass that needs a gradient")  # type: ignore[union-attr]
     return _Returned(form, cotangent), _Unwrap.apply(cotangent, result)
 
 
@@ -295,4 +312,4 @@ def _rewrapped(returned: _Returned, tensors: Sequence[torch.Tensor]) -> torch.Te
     form, cotangent = returned
     if cotangent is None:
         return put_together(form, iter(tensors))
-    return _Wrap.apply(form, tensors, lambda gradient: in_form(gradient, cotangent), *tensors)
+    return _Wrap.apply(form, tensors, lambda gradient: _opened(gradient, cotangent), *tensors)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -86,23 +87,22 @@ def cotangent_form(result: Any) -> Form:
     """The form in which a result's gradient is taken. That of a partial sum, for one, is not partial."""
     result = result.detach()
     if hasattr(result, "__coerce_tangent_metadata__"):
-        with current_recorder().unrecorded():  # type: ignore[union-attr]
+        with recorder.unrecorded() if (recorder := current_recorder()) else nullcontext():
             result = result.__coerce_tangent_metadata__()
     return take_apart(result, [])
 
 
-def in_form(cotangent: Any, form: Wrapping) -> Sequence[torch.Tensor]:
-    """The plain tensors of a gradient, once it has been brought into this form."""
+def in_form(cotangent: Any, form: Form) -> torch.Tensor:
+    """The gradient, brought into this form."""
+    if isinstance(form, Inner):
+        return cotangent
     if type(cotangent) is not form.kind:
         cotangent = put_together(form, iter(zeros(form))) + cotangent
-    found: list[torch.Tensor] = []
-    if take_apart(cotangent, found)._replace(strides=form.strides) == form:  # type: ignore[call-arg]
-        return found
+    if take_apart(cotangent, [])._replace(strides=form.strides) == form:  # type: ignore[call-arg]
+        return cotangent
     if not hasattr(cotangent, "__coerce_same_metadata_as_tangent__"):
         raise RuntimeError(
             f"the gradient of a compiled function's {form.kind.__name__} has other metadata than that result, and the "
             "class has no __coerce_same_metadata_as_tangent__ to convert it"
         )
-    found.clear()
-    take_apart(cotangent.__coerce_same_metadata_as_tangent__(form.context), found)
-    return found
+    return cotangent.__coerce_same_metadata_as_tangent__(form.context)

@@ -159,8 +159,9 @@ class Recorder(Tracer):
             self._reals[id(known.proxy)] = tensor
         return known.proxy
 
-    def loses_history(self, reason: str) -> None:
-        """Says that autograd follows other calls than the recorded ones, as it does for a tensor subclass."""
+    def call_on_wrappers(self, op: OpOverload, args: tuple, kwargs: dict[str, Any], mode: Any) -> Any:
+        """A tensor subclass goes first, and its calls on what it holds come back to `mode`, and so to `call`."""
+        return NotImplemented
 
     def is_given(self, proxy: Proxy) -> bool:
         return id(proxy) in self._reals
@@ -354,12 +355,7 @@ class _Operators(Dispatcher):
         if op.namespace == "profiler" or tensors_are_fake() or any(map(is_fake, types)):
             return op(*args, **(kwargs or {}))
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            tensors: list[torch.Tensor] = []
-            convert_leaves((args, kwargs or {}), Tensor, tensors.append)
-            with torch._C.DisableTorchFunction():
-                if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                    self.recorder.loses_history("it differentiates the operators of a tensor subclass")
-            return NotImplemented  # the subclass goes first, and its calls on what it holds come back here
+            return self.recorder.call_on_wrappers(op, args, kwargs or {}, self)
         if op in PLAIN_QUERIES:
             with torch._C.DisableTorchFunction():
                 return PLAIN_QUERIES[op](*args)

@@ -1,5 +1,6 @@
 """Tensors that hold others. A trace lets them do their work, and records what that does to the proxies inside."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ def holds_others(tensor: torch.Tensor) -> bool:
     return is_transformed(tensor) or is_wrapper(tensor)
 
 
-def plain_parts(tensor: Any) -> list[torch.Tensor]:
-    """The plain tensors in a wrapper, or else the tensor itself."""
+def plain_parts(tensor: Any, prepare: Callable[[Any], Any] = lambda tensor: tensor) -> list[torch.Tensor]:
+    """The plain tensors in a wrapper, or else the tensor itself. At each depth it goes on with `prepare(tensor)`."""
+    tensor = prepare(tensor)
     if not is_wrapper(tensor):
         return [tensor] if isinstance(tensor, torch.Tensor) else []
-    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name), prepare)]

@@ -51,6 +51,50 @@ def test_a_subclass_goes_in_and_out_with_its_gradient(name, device, executor):
     assert "tanh_backward" in operations(way.backward_kernels)
 
 
+class Softened(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.abs()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].tanh()
+
+
+def with_constant_parts(x):
+    with torch.no_grad():
+        scale = x.cos()
+    return (x * 2).mul_(x.detach()).sin() * scale
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "fn", [lambda x: (x @ x.t()).tanh().softmax(1), with_constant_parts, lambda x: Softened.apply(x * 2).exp()]
+)
+def test_higher_derivatives_through_a_subclass_run_eagerly_and_say_so_once(name, fn, device):
+    def derivatives(fn):
+        x = pair(device, False).double().requires_grad_()
+        found = [fn(x * 0.5)]
+        for _ in range(3):
+            found += torch.autograd.grad(found[-1].sin().sum(), x, create_graph=True)
+        return [(each.a, each.b) for each in found]
+
+    fast = Way(name, "aten").wrap(fn)
+    with pytest.warns(UserWarning, match="create_graph=True eagerly: .* tensor subclass") as heard:
+        for _ in range(2):
+            assert_close(derivatives(fast), derivatives(fn))
+    assert sum("create_graph" in str(each.message) for each in heard) == 1
+
+
+@pytest.mark.filterwarnings("ignore:nvprims runs")
+def test_a_second_derivative_through_a_subclass_sees_the_same_dropout(device, executor):
+    x = pair(device, True)
+    y = Way("backend", executor).wrap(lambda x: nn.functional.dropout(x**3))(x)
+    (curvature,) = torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum(), x)
+    assert_close((curvature.a, curvature.b), (12 * x.a * (y.a != 0), 12 * x.b * (y.b != 0)))
+
+
 def test_an_update_in_place_reaches_the_subclass(device, executor):
     way, x = Way("backend", executor, strict=True), pair(device, False)
     expected, version = x * 2 + 1, x._version
@@ -91,6 +135,10 @@ def parallel_block(mesh, sequence_parallel):
     return parallelize_module(Block(8).to(mesh.device_type), mesh, plan)
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "placements") else tensor
+
+
 def trained(model, way, x):
     """The result, the gradients and their placements."""
     x, fast = x.clone().requires_grad_(), way.wrap(model)
@@ -98,8 +146,15 @@ def trained(model, way, x):
         with way.block():
             (y := fast(x)).sin().sum().backward()
     gradients = [p.grad for p in model.parameters()]
-    whole = [each.full_tensor() if hasattr(each, "placements") else each for each in gradients]
-    return (y, x.grad, whole), [getattr(each, "placements", None) for each in gradients]
+    return (y, x.grad, list(map(whole, gradients))), [getattr(each, "placements", None) for each in gradients]
+
+
+def penalised(model, way, x):
+    """The gradients of a penalty on the gradients."""
+    inputs = [x.clone().requires_grad_(), *model.parameters()]
+    first = torch.autograd.grad(way.wrap(model)(inputs[0]).sin().sum(), inputs, create_graph=True)
+    second = torch.autograd.grad(sum(whole(each).square().sum() for each in first), inputs)
+    return [whole(each) for each in second]
 
 
 def worker(rank, size, rendezvous, device):
@@ -127,6 +182,9 @@ def worker(rank, size, rendezvous, device):
         assert_close(got, expected, rtol=1e-4, atol=1e-5)
         assert placements == placed and not way.unfused
         assert all(f"{name}_backward" in operations(way.kernels) for name in ("layer_norm", "gelu", "tanh"))
+    if torch.__version__ >= "2.13":  # in 2.11, eager's DTensor has no second derivative through `to_local`
+        model, ways = parallel_block(mesh["tensor"], True).double(), (Way("eager", None), Way("backend", "aten"))
+        assert_close(*(penalised(model, way, x.double() + rank) for way in ways))
     dist.destroy_process_group()
 
 
