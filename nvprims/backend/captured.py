@@ -63,7 +63,7 @@ def simplify(graph: GraphModule) -> None:
                     restore_grad_mode(node, module)
                 elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
                     node.target = _multiply_add
-                elif nodes.name_of(node) == "_log_api_usage_once" and not node.users:  # making any module calls it
+                elif nodes.is_idle(node):
                     module.graph.erase_node(node)
                 elif str(node.target) in _EVENT_METHODS:
                     node.target, node.args = torch_hooks.call_event, (_EVENT_METHODS[str(node.target)], *node.args)

@@ -20,6 +20,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = (*_NUMBERS, torch.Tensor, type(None), str, slice, type(...), torch.dtype, torch.device, torch.layout)
 _ARITHMETIC = (operator.add.__module__, math.__name__, "builtins")
+_QUESTION = re.compile(r"_?(get|is|has|can)_\w+|\w+_(enabled|allowed|count)|current_(device|accelerator)\w*|version")
 _CHECKS = ("_assert", "_check", "_functional_assert", "sym_constrain")
 
 # Each opens a context that a later node closes, and that node takes its result.
@@ -118,6 +119,19 @@ def transform_depth_change(node: Node) -> int:
 def is_helper(node: Node) -> bool:
     """Whether it only sets up how other nodes compute."""
     return node.op == "call_function" and (name_of(node) in _HELPERS or transform_depth_change(node) != 0)
+
+
+def is_idle(node: Node) -> bool:
+    """Whether it has no effect and no use.
+
+    Making a module leaves such a node in the graph, and so does a question whose answer Dynamo has built in.
+    """
+    if node.op != "call_function" or node.users:
+        return False
+    is_torch = str(getattr(node.target, "__module__", "")).startswith(
+        ("torch.cuda", "torch.backends", "torch.accelerator")
+    )
+    return name_of(node) == "_log_api_usage_once" or (is_torch and bool(_QUESTION.fullmatch(name_of(node))))
 
 
 def read_float(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import nvprims
 from nvprims.autograd.flow import autograd_nodes
 from tests.nvprims.ways import Way
 
@@ -251,3 +252,13 @@ def test_results_that_only_later_steps_take_share_one_node(device, executor):
         rows.append((slope, torch.autograd.grad(slope.square().sum(), x)))
     assert_close(*rows)
     assert sum("Fused" in node.name() for node in autograd_nodes([y])) == 2
+
+
+def test_a_question_about_the_machine_cuts_nothing(device, executor):
+    if device == "cpu" and torch.__version__ < "2.13":
+        pytest.skip("Dynamo itself breaks the graph there")
+    ask = torch.cuda.get_device_capability if device == "cuda" else torch.backends.cudnn.version
+    fast, x = Way("backend", executor).wrap(lambda x: (x.sin(), ask())[0].cos()), torch.randn(9, device=device)
+    with nvprims.record() as report:
+        assert_close(fast(x), x.sin().cos())
+    assert len(report.kernels) == 1
