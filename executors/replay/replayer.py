@@ -56,7 +56,9 @@ class Replayer:
         written = written_by(executable.steps).intersection(self._on_device)
         free_bytes = costs.free_copy_bytes(cost, self._target.properties)
         self._placement = Placement(self._on_device, written, roles.foreign, roles.anchored, free_bytes)
-        self._graphs: list[tuple[tuple, Recording]] = []  # each with its stream and settings; never changed in place
+        self._graphs: list[
+            tuple[tuple, Recording]
+        ] = []  # newest first, with stream and settings; never changed in place
         self._sightings = BoundedCache(4 * MOST_GRAPHS)
         self._patience, self._misses, self._failed = _RECURRENCES, 0, False
         self._lock = threading.Lock()
@@ -126,7 +128,7 @@ class Replayer:
             self._note.explain(f"capture failed: {str(failure).strip().partition(chr(10))[0] or repr(failure)}")
             return None
         graph.last_used = self._memory.calls
-        self._graphs = [*self._graphs, (context, graph)]
+        self._graphs = [(context, graph), *self._graphs]
         self._note.graphs += 1
         self._note.launches += sum(map(is_work, self._executable.steps))
         return graph

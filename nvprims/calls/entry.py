@@ -93,7 +93,7 @@ def _compile(
     names = guards.guard_state(source, state, tensors)
     guards.guard_layouts(source, names, tensors, sizes)
     if traced.mutated or traced.pinned:
-        guards.guard_memory(source, names, tensors, traced.pinned)
+        guards.guard_memory(source, names, tensors, traced.pinned, has_symbols=bool(sizes.specs))
     guards.guard_values(source, names, tensors, traced.read)
     if traced.sees_leaves:
         guards.guard_leaves(source, names, tensors)

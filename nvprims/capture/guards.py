@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from executors.cache import BoundedCache
 from nvprims import torch_hooks
 from nvprims.capture.places import CONSTANT, Place
 from nvprims.capture.state import State
@@ -21,6 +22,7 @@ MISS = object()
 LAYOUT = "a tensor's layout"  # as a culprit
 Entry = Callable[..., Any]  # takes the function, its arguments, its keywords and output tensors; may return MISS
 
+_MOST_PLACEMENTS = 32
 _PROBE = torch.empty(0, device="cpu")  # lets the tensor check see the thread's state when a call has no tensor
 
 
@@ -148,10 +150,11 @@ def guard_sizes(source: Source, sizes: SymbolicSizes, state: State) -> None:
 
 
 def guard_layouts(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], sizes: SymbolicSizes) -> None:
+    """Leaves the tensors' addresses in `a0`, `a1`, ..."""
     checker = torch_hooks.tensor_checker([*tensors, _PROBE], any_layout=sizes.specs)
     source.require(f"{source.constant(checker)}({', '.join([*names, source.constant(_PROBE)])})", LAYOUT)
-    for name, tensor in zip(names, tensors):
-        source.checks.append(f"if {name}.data_ptr() & 15 != {tensor.data_ptr() & 15}: return MISS")
+    for i, (name, tensor) in enumerate(zip(names, tensors)):
+        source.checks.append(f"if (a{i} := {name}.data_ptr()) & 15 != {tensor.data_ptr() & 15}: return MISS")
 
 
 def guard_leaves(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
@@ -173,10 +176,19 @@ def _placement(*tensors: torch.Tensor) -> list[tuple]:
     return [(tensor.storage_offset(), tensor.untyped_storage().nbytes()) for tensor in tensors]
 
 
-def guard_memory(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], pinned: bool) -> None:
-    """Guards which tensors share storage and, if `pinned`, where they lie in it."""
-    for function in (_sharing, _placement) if pinned else (_sharing,):
-        source.require(f"{source.constant(function)}({', '.join(names)}) == {source.constant(function(*tensors))}")
+def guard_memory(
+    source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], pinned: bool, has_symbols: bool
+) -> None:
+    """Guards which tensors share storage and, if `pinned`, where they lie in it. It follows `guard_layouts`."""
+    given = ", ".join(names)
+    if pinned or has_symbols or _sharing(*tensors):
+        for function in (_sharing, _placement) if pinned else (_sharing,):
+            source.require(f"{source.constant(function)}({given}) == {source.constant(function(*tensors))}")
+        return
+    apart = BoundedCache(_MOST_PLACEMENTS)  # tensors of the same layouts at the same addresses cannot overlap either
+    known, learn = source.constant(apart), source.constant(apart.store)
+    source.checks.append(f"addresses = {''.join(f'a{i}, ' for i in range(len(names)))}")
+    source.require(f"addresses in {known} or not {source.constant(_sharing)}({given}) and {learn}(addresses, True)")
 
 
 def guard_values(source: Source, names: Sequence[str], tensors: Sequence[torch.Tensor], read: Collection[int]) -> None:
