@@ -79,6 +79,15 @@ def owns_its_memory_alone(tensor: torch.Tensor) -> bool:
     return not is_shared and sys.getrefcount(storage) == sys.getrefcount(lone) and storage.resizable()
 
 
+def matmul_is_ordinary() -> bool:
+    """Whether the user leaves it to cuBLAS how products in half precision are summed, and on how much of the GPU."""
+    return (
+        _C._get_cublas_allow_bf16_reduced_precision_reduction()[1]  # whether a sum may be split among blocks
+        and _C._get_cublas_allow_fp16_reduced_precision_reduction()[1]
+        and not (_C._get_cublas_allow_fp16_accumulation() or _C._get_sm_carveout_experimental())
+    )
+
+
 # For replay.
 
 PoolId = tuple[int, int]

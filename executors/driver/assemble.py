@@ -1,6 +1,6 @@
 """Turns a plan, which speaks of nodes, into an executable, which speaks of numbered buffers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -25,10 +25,12 @@ from executors.launching.executable import (
     Seed,
     Step,
     Tensor,
+    Varying,
 )
+from executors.runtime import cublas
 from prims.graph import INPUT, PICK, Node, Update
 from prims.prim import Kind, Spec
-from prims.sizes import Symbolic, Symbols, identical
+from prims.sizes import Symbolic, Symbols, identical, is_symbolic
 from refs.tracing.fallback import FALLBACK
 
 _ADDMM = torch.ops.aten.addmm
@@ -49,9 +51,31 @@ def _device(node: Node) -> torch.device | None:
     return node.operands[0].spec.device if node.operands else None
 
 
+def _is_ordinary_product(node: Node) -> bool:
+    """Whether it multiplies two half-precision matrices on a GPU, and at most adds a contiguous row."""
+    if node.prim is not prims.matmul or node.args[0] not in (torch.ops.aten.mm.default, _ADDMM.default):
+        return False
+    _, (*bias, left, right), keywords = node.args
+    adds_row = all(identical((*row.shape, *row.spec.strides), (right.shape[1], 1)) for row in bias)
+    unscaled = all(type(factor) in (int, float) and factor == 1 for _, factor in keywords)
+    return adds_row and unscaled and left.dtype in cublas.TYPES and left.spec.device.type == "cuda"
+
+
+def _varying_products(plan: Plan) -> dict[Node, Varying]:
+    """The products that may share cuBLAS's choice of a kernel among their shapes."""
+    calls = [step for step in plan.steps if isinstance(step, Node) and step not in plan.reused]
+    sides = {node: (*node.args[1][-2].shape, node.args[1][-1].shape[1]) for node in filter(_is_ordinary_product, calls)}
+    uses = Counter(map(_plain, sides.values()))
+    found = {
+        node: Varying(tuple(map(is_symbolic, each)), uses[_plain(each)], node.spec[0].dtype)
+        for node, each in sides.items()
+    }
+    return {node: varying for node, varying in found.items() if any(varying.sides)}
+
+
 class _Assembler:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, graph = plan, plan.graph
+    def __init__(self, plan: Plan, varying: dict[Node, Varying]) -> None:
+        self.plan, self.varying, graph = plan, varying, plan.graph
         self.steps: list[Step] = []
         self.kernels: dict[KernelCode, int] = {}
         self.numbers = {node: number for number, node in enumerate(graph.inputs)}
@@ -117,11 +141,14 @@ class _Assembler:
         operator, *args = node.args
         if total := self.plan.reused.get(node):
             operator, args = ACCUMULATING[operator], [args[0], (*args[1], ("out", total))]
+        elif node in self.varying:
+            args = [args[0], ()]  # its factors are 1
         picks = [[pick for pick in self.picks[node] if pick.args[1] == i] for i in range(len(node.spec))]
         arguments = self.argument(tuple(args))
         results = tuple(self.new_buffer(*nodes) if nodes else None for nodes in picks)
         layouts = tuple(_layout(nodes[0].spec) if nodes else None for nodes in picks)
-        self.steps.append(Call(node.prim.name, str(operator), arguments, results, layouts, _device(node)))
+        call = Call(node.prim.name, str(operator), arguments, results, layouts, _device(node), self.varying.get(node))
+        self.steps.append(call)
         is_plain_product = node.prim is prims.matmul and not operator.name().startswith("aten::_")
         for nodes in picks:
             if not (is_plain_product or self.inspected.isdisjoint(nodes)):  # cuBLAS's result is always contiguous
@@ -153,9 +180,12 @@ class _Assembler:
         return tuple(steps)
 
 
-def assemble(plan: Plan, symbols: Symbols | None = None) -> Executable:
-    """`symbols` are those that the plan was made in. Their guards become the executable's."""
-    assembler = _Assembler(plan)
+def assemble(plan: Plan, symbols: Symbols | None = None, as_eager: bool = False) -> Executable:
+    """`symbols` are those that the plan was made in, whose guards become the executable's.
+
+    `as_eager` has each product run by the kernel that eager would use.
+    """
+    assembler = _Assembler(plan, _varying_products(plan) if symbols and not as_eager else {})
     for step in plan.steps:
         assembler.add(step)
     outputs = tuple(map(assembler.tensor, plan.graph.outputs))

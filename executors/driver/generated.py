@@ -81,7 +81,7 @@ def plan_graph(
             symbols = graph.symbols and Symbols(graph.symbols.values)
             own = _in_symbols(graph, symbols) if symbols else graph
             planned = make_plan(own, options, target.device, target.properties, misaligned, chooser)
-            return assemble(reuse_buffers(planned), symbols)
+            return assemble(reuse_buffers(planned), symbols, as_eager=options.numerics == "eager")
 
     if not options.persistent:
         return plan()

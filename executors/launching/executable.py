@@ -72,6 +72,14 @@ class Launch(NamedTuple):
     arguments: tuple
 
 
+class Varying(NamedTuple):
+    """Of a product of an m × k and a k × n matrix: which of m, k and n are symbolic, and how many like it a run has."""
+
+    sides: tuple[bool, ...]
+    uses: int
+    dtype: torch.dtype
+
+
 class Call(NamedTuple):
     """PyTorch computes a prim. For a library call or a fallback, `operator` is its name, such as "aten.mm.default".
 
@@ -85,6 +93,7 @@ class Call(NamedTuple):
     results: tuple[int | None, ...]
     layouts: tuple[Layout | None, ...]
     device: torch.device | None
+    varying: Varying | None = None
 
 
 class Conform(NamedTuple):

@@ -23,6 +23,7 @@ from executors.launching.executable import (
     Step,
     Tensor,
 )
+from executors.launching.varying_products import varying_product
 from executors.program import Run
 from executors.target import Target
 from executors.torch_hooks import address_of, owns_its_memory_alone, plain_calls, quickest_call, reinterpret
@@ -149,7 +150,10 @@ class _Function:
         else:
             hidden, (args, keywords) = not op.is_view, step.args
             given = [*(self.show(a, hidden) for a in args), *(f"{k}={self.show(a, hidden)}" for k, a in keywords)]
-            text = f"{self.constant(quickest_call(op))}({', '.join(given)})"
+            function = quickest_call(op)
+            if step.varying:
+                function = varying_product(step.varying, self.target, function)
+            text = f"{self.constant(function)}({', '.join(given)})"
             returns = [str(result.type) for result in op._schema.returns]
             if returns == ["Tensor"]:
                 return text if step.results[0] is None else f"t{step.results[0]} = {text}"
