@@ -2,13 +2,14 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from executors.cache import BoundedCache
 from executors.options import Options
+from nvprims import torch_hooks
 from nvprims.calls.entry import Compiled, compile_call
 from nvprims.calls.lock import compiling
 from nvprims.capture.guards import LAYOUT, MISS, Entry
@@ -41,7 +42,10 @@ def miss(fn: Any, args: tuple, kwargs: dict, out: Any = None) -> Any:
 class Entries:
     """The compiled calls of one function. A subclass tries `_latest` first, as it serves most calls."""
 
-    __slots__ = ("_options", "_from_dynamo", "_latest", "_entries", "_report", "_history", "_newest", "_culprits")
+    __slots__ = (
+        "_options", "_from_dynamo", "_latest", "_entries", "_report", "_history", "_newest", "_culprits", "_is_hooked",
+        "_exact_from",
+    )  # fmt: skip
 
     def __init__(self, options: Options, from_dynamo: bool) -> None:
         self._options, self._from_dynamo = options, from_dynamo
@@ -51,19 +55,27 @@ class Entries:
         self._history = History()
         self._newest: Any = None  # the entry that was traced last
         self._culprits: Counter[str] = Counter()  # of the traces since the first
+        self._is_hooked = False  # whether an entry was traced under checkpointing or the like
+        self._exact_from = MOST_GENERAL  # the entries for one shape come before the general ones from this one on
 
     def _run_cached(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
         """The call's result, or MISS. Which entry serves a call never depends on the calls before it."""
-        for number, compiled in enumerate(self._entries.get(_ANY_SHAPE, ())):
-            self._latest, self._report = miss if number else compiled.entry, compiled.report
-            if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
-                return result
-        for compiled in self._entries.get(_signature((args, kwargs)), ()) if self._entries else ():
-            self._latest, self._report = compiled.entry, compiled.report
+        for compiled, may_go_first in self._candidates(args, kwargs):
+            self._latest, self._report = compiled.entry if may_go_first else miss, compiled.report
             if (result := compiled.entry(fn, args, kwargs, out)) is not MISS:
                 return result
         self._latest = miss
         return MISS
+
+    def _candidates(self, args: tuple, kwargs: dict) -> Iterator[tuple[Compiled, bool]]:
+        """In the order in which to try them, each with whether a later call may try it before all others."""
+        general = self._entries.get(_ANY_SHAPE, ())
+        for number, compiled in enumerate(general[: self._exact_from]):
+            yield compiled, not number
+        for compiled in self._entries.get(_signature((args, kwargs)), ()) if self._entries else ():
+            yield compiled, True
+        for compiled in general[self._exact_from :]:
+            yield compiled, False
 
     def _run_new(self, fn: Any, args: tuple, kwargs: dict, out: Any) -> Any:
         """Compiles the call and runs it. Nothing has run if that raises `Unproven`, `Untraceable` or `TraceFailed`."""
@@ -84,11 +96,18 @@ class Entries:
         self._latest, self._report = miss, report
 
     def _keep(self, signature: Hashable, compiled: Compiled) -> None:
-        """General entries may overlap, so the oldest goes first, and a new one takes no shape from another."""
+        """General entries may overlap, so the oldest goes first, and a new one takes no shape from another.
+
+        Under a checkpoint it takes none from an entry for one shape either: computing again has to save the same.
+        """
         earlier = self._entries.pop(signature, ())
+        self._is_hooked |= torch_hooks.saving_is_hooked()
+        if compiled.is_general and self._is_hooked and self._entries:
+            self._exact_from = min(self._exact_from, len(earlier))
         entries = [*earlier, compiled][-MOST_GENERAL:] if compiled.is_general else [compiled, *earlier][:MOST_VARIANTS]
         self._entries.store(signature, entries)
-        self._latest = compiled.entry if compiled is entries[0] else miss
+        is_first = compiled is entries[0] and (self._exact_from or not compiled.is_general)
+        self._latest = compiled.entry if is_first else miss
         self._newest, self._report = compiled.entry, compiled.report
 
     def _warn_if_unsteady(self, fn: Any, args: tuple, kwargs: dict) -> None:
