@@ -1,13 +1,14 @@
 """The private parts of torch that this package needs."""
 
 import functools
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -61,6 +62,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it does more than run its `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
+def calls_forward_as_usual(kind: type[torch.nn.Module]) -> bool:
+    """Whether calling such a module, if it has no hooks, passes it to the function that is its class's `forward`."""
+    is_method = type(inspect.getattr_static(kind, "forward")) is FunctionType
+    return is_method and kind._call_impl is torch.nn.Module._call_impl
 
 
 def is_updated_view(example: torch.Tensor) -> bool:
@@ -117,9 +124,9 @@ def dynamo_errors() -> tuple[type[Exception], ...]:
 
 
 def adapt_frame_compiler(
-    compiled: Any, settings: dict[str, Any], tell: Callable[[Any, Exception], None] | None
+    compiled: Any, context: Callable[[], AbstractContextManager], tell: Callable[[Any, Exception], None] | None
 ) -> None:
-    """Makes what `torch.compile` returned compile its frames under these settings of Dynamo's.
+    """Makes what `torch.compile` returned compile each frame inside a `context()`, with Dynamo's lock held.
 
     With `tell`, it leaves to Python each frame on which Dynamo fails, and tells that frame's code.
     """
@@ -134,7 +141,7 @@ def adapt_frame_compiler(
 
         def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                with torch._dynamo.config.patch(settings):
+                with context():
                     return self.convert(frame, *args, **kwargs)
             except Exception as failure:
                 if tell is None or isinstance(failure, (errors.Unsupported, errors.UserError)):
@@ -142,7 +149,7 @@ def adapt_frame_compiler(
                 if _break_at_missing_shape_rule(failure):
                     return self(frame, *args, **kwargs)
                 tell(frame.f_code, failure)
-                skip_frame(str(failure))
+                leave_to_python(str(failure))
 
     def adapted(converter: Any) -> Any:
         """Under DDP, Dynamo compiles with a clone of it."""
@@ -154,6 +161,53 @@ def adapt_frame_compiler(
 
     converter = callback._torchdynamo_orig_backend
     callback._torchdynamo_orig_backend = adapted(converter) if tell else Adapted(converter)
+
+
+def dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager:
+    return torch._dynamo.config.patch(settings)
+
+
+def dynamo_methods() -> list[tuple[type, str]]:
+    """Those by which Dynamo interprets an instruction, interprets a call, and makes a variable of a value."""
+    interpreter = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    builder = torch._dynamo.variables.builder.VariableBuilder
+    return [(interpreter, "step"), (interpreter, "call_function"), (builder, "_wrap")]
+
+
+def number_type(variable: Any) -> type | None:
+    """For one of Dynamo's variables: int, float or bool if it is such a number, constant or symbolic."""
+    kinds = torch._dynamo.variables.SymNodeVariable, torch._dynamo.variables.ConstantVariable
+    kind = variable.python_type() if isinstance(variable.realize(), kinds) else None
+    return kind if kind in (int, float, bool) else None
+
+
+def is_tensor_variable(variable: Any) -> bool:
+    return isinstance(variable, torch._dynamo.variables.TensorVariable)
+
+
+def specialized(variable: Any) -> Any:
+    """A constant in place of a symbolic number, whose value is then guarded."""
+    return torch._dynamo.utils.specialize_symnode(variable)
+
+
+def constant_variable(value: Any) -> Any:
+    variables = torch._dynamo.variables
+    return variables.BuiltinVariable(value) if isinstance(value, type) else variables.ConstantVariable.create(value)
+
+
+def callee_of(variable: Any) -> Any:
+    """The function or class that one of Dynamo's variables stands for, or the name of a built-in method."""
+    variable = variable.realize()
+    known = {**vars(type(variable)), **vars(variable)}
+    return next((known[key] for key in ("value", "fn", "_fn", "name", "method_name") if key in known), None)
+
+
+def as_python_number(builder: Any, scalar: Any) -> Any:
+    """Dynamo's variable for the `item()` of the NumPy scalar that this builder is given."""
+    builder.install_guards(torch._dynamo.guards.GuardBuilder.TYPE_MATCH)
+    sources = torch._dynamo.source
+    path = sources.CallFunctionNoArgsSource(sources.AttrSource(builder.source, "item"))
+    return type(builder)(builder.tx, path)(scalar.item())
 
 
 def _callback_of(compiled: Any) -> Any:
@@ -178,8 +232,8 @@ def _break_at_missing_shape_rule(failure: BaseException | None) -> bool:
     return False
 
 
-def skip_frame(reason: str) -> NoReturn:
-    """While Dynamo compiles a frame, has it leave that frame to Python."""
+def leave_to_python(reason: str) -> NoReturn:
+    """While Dynamo interprets a call, has it break the graph there. At other times it gives up the whole frame."""
     raise torch._dynamo.exc.Unsupported(reason)
 
 
@@ -295,6 +349,17 @@ def without_mode(mode: Any) -> Iterator[None]:
     finally:
         if on_top:
             push_mode(mode)
+
+
+def remove_mode(mode: Any) -> None:
+    """Takes this dispatch mode off the stack, wherever it is."""
+    stack = [mode_at(depth) for depth in range(count_modes())]
+    if mode in stack:
+        later = stack[stack.index(mode) + 1 :]
+        for _ in range(len(later) + 1):
+            pop_mode(None)
+        for other in later:
+            push_mode(other)
 
 
 def under_own_mode() -> bool:

@@ -69,6 +69,7 @@ class Reading:
     sets_on_first: str = ""  # an attribute that it sets on its first argument
     passes_first: bool = False  # whether it does more with its first argument than read attributes
     compares: bool = False  # whether it may ask if two objects are the same
+    identifies: bool = False  # whether it may ask so with `is` of two numbers
     catches: bool = False  # whether it has a try statement
     formats: bool = False  # whether it turns values into text
 
@@ -205,5 +206,15 @@ class _Reader:
         reading.catches |= op.name in ("PUSH_EXC_INFO", "SETUP_FINALLY") and not self._is_allowed(i, op)
         if op.name in ("IS_OP", "CONTAINS_OP") or (op.name == "COMPARE_OP" and op.value in ("==", "!=")):
             reading.compares |= op.joins or self.ops[i - 1].name != "LOAD_CONST"
+        reading.identifies |= op.name == "IS_OP" and not self._follows_no_number(i)
         if self._is_first(op) and self.ops[i + 1].name not in (*_ATTRIBUTE, "STORE_ATTR", "LOAD_SUPER_ATTR"):
             reading.passes_first = True
+
+    def _follows_no_number(self, i: int) -> bool:
+        """Whether the last operand of the instruction at `i` is written as `None`, `True` or `torch.float16` are."""
+        before, last = self.ops[i - 2], self.ops[i - 1]
+        if self.ops[i].joins:
+            return False
+        if last.name == "LOAD_CONST":
+            return type(last.value) not in (int, float)
+        return last.name in _ATTRIBUTE and not last.joins and before[:2] == ("LOAD_GLOBAL", "torch")

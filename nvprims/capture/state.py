@@ -47,7 +47,7 @@ class State:
         self.places = self._search.places
         self.found: dict[int, Place] = {}  # by the id of the value
         self.compares = False  # whether the code may ask if two objects are the same
-        self._formats = self._writes_containers = self._passes_first = False
+        self._formats = self._identifies = self._writes_containers = self._passes_first = False
         self._namespaces: dict[int, Place] = {}  # the globals of functions, by id
         self._steps: dict[tuple[int, str], Place] = {}
         self._containers: list[Place] = []  # those that the function would be given themselves, and not copies of
@@ -73,10 +73,10 @@ class State:
 
     @property
     def tests_numbers(self) -> bool:
-        """Whether the code may ask if something is an int or a float, which a symbolic size would deny."""
+        """Whether the code may ask if something is an int, a float or a certain number, as no symbolic size is."""
         reached = {id(place.value) for place in self.places}
         asks = id(isinstance) in reached or id(type) in reached
-        return asks and (id(int) in reached or id(float) in reached)
+        return self._identifies or (asks and (id(int) in reached or id(float) in reached))
 
     @property
     def captured(self) -> set[int]:
@@ -98,6 +98,8 @@ class State:
             elif allowed.is_trusted(value):
                 place.require_same()
                 self._formats |= any(value is each for each in allowed.FORMATTERS)
+                for device in ("cpu", "cuda") if value is torch.get_autocast_dtype else ():  # even while it is off
+                    place.require(f"{{0}}({device!r}) is {{1}}", value(device))
             elif (first := self.found.setdefault(id(value), place)) is not place:
                 self._twin(place, first)
             else:
@@ -242,6 +244,7 @@ class State:
             raise Unproven(f"{code.co_name} sets the attribute {reading.sets_on_first!r} ({code.co_filename})")
         self.compares |= reading.compares
         self._formats |= reading.formats
+        self._identifies |= reading.identifies
         self._writes_containers |= reading.writes_containers
         self._passes_first |= reading.passes_first and code.co_varnames[0] == "self"
         self._search.learn(reading.attributes)

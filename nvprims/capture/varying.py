@@ -95,7 +95,7 @@ class SymbolicSizes:
                 if position is not None and isinstance(examples[position], torch.SymInt):
                     chosen.integers[position] = place, chosen._symbol(value, Origin(place, "{}"), examples[position])
         if chosen and state.tests_numbers:
-            raise Unproven("its sizes vary, and it may ask whether one is an int")
+            raise Unproven("its sizes vary, and it may ask whether one is an int, or use `is` on one")
         return chosen
 
     def _symbol(self, value: int, origin: Origin, example: Any) -> Size:

@@ -25,7 +25,7 @@ import torch
 from nvprims import torch_hooks
 from nvprims.capture import bytecode
 from nvprims.capture.allowed import ATOMS
-from nvprims.capture.places import Unproven
+from nvprims.capture.places import Unproven, literal
 from nvprims.capture.state import State
 from refs.core.value import Untraceable
 from refs.torch_hooks import RELEASE
@@ -37,6 +37,10 @@ _STEADY_PACKAGES = ("torch", "nvprims", "typing", "abc", "enum")
 _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 # How the paths to the dicts end that Dynamo guards with their owners.
 _OWNED = ("_modules", "_parameters", "_buffers", "_hooks", "_with_kwargs", "_called", "__dict__", "__globals__")
+_FAIL_ON_DATA = {
+    *("cholesky", "cholesky_inverse", "inv", "inverse", "tensorinv", "solve", "tensorsolve", "lu_factor", "ldl_factor"),
+    *("eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals", "pinv", "pinverse", "lstsq", "multinomial"),
+}
 
 Test = tuple[str, tuple[str, ...]]  # Python with a `{}` for each of some paths, whose value must stay as it is
 
@@ -66,11 +70,13 @@ class BlindSpots:
         ]
         kinds = {value if isinstance(value, type) else type(value) for value in values}
         names = {name for code in codes for name in code.co_names}
-        if reason := next(filter(None, (_misread(value, names) for value in values)), None) or _miswritten():
+        misread = next(filter(None, (_misread(value, names) for value in values)), None)
+        if reason := misread or _miswritten() or _uncaught(codes):
             self.refused = f"Dynamo does not follow {reason}"
-            torch_hooks.skip_frame(self.refused)
+            torch_hooks.leave_to_python(self.refused)
         self._watch(kinds, names, set(codes))
         tests = [*_distinctness(paths), *_signs_and_settings(paths), *_class_constants(paths, names)]
+        tests += _probes(paths, {name for code in codes for name in bytecode.read(code).probed})
         if any(bytecode.read(code).catches for code in codes):
             tests += _absences(paths)
         torch_hooks.add_guard(guards, [text.format(*places) for text, places in tests], _HELPERS)
@@ -158,13 +164,20 @@ def _absences(paths: dict[str, Any]) -> Iterator[Test]:
             yield "len(vars({}))", (path,)
 
 
+def _probes(paths: dict[str, Any], probed: set[str]) -> Iterator[Test]:
+    """`getattr` or `hasattr` may have learnt that a Python module lacks a name."""
+    for path, value in paths.items():
+        for name in probed if isinstance(value, types.ModuleType) else ():
+            yield f"{literal(name)} in vars({{}})", (path,)
+
+
 def _signs_and_settings(paths: dict[str, Any]) -> Iterator[Test]:
     for path, value in paths.items():
         if type(value) is float and value == 0:
             yield "copysign_(1, {})", (path,)
         elif _unguarded_defaults(value):
             yield "defaults_({})", (path,)
-        elif value is os.getenv:
+        elif value is os.getenv or value is os.environ:
             yield "environ_._data.copy()", ()
         elif type(value) is abc.ABCMeta and _is_users(value):  # a class may be registered with it later
             yield "abc_token_()", ()
@@ -179,6 +192,10 @@ def _is_users(value: Any) -> bool:
         file = getattr(sys.modules.get(value.__module__), "__file__", None) or ""
     else:
         file = getattr(getattr(value, "__code__", None), "co_filename", "<frozen")
+    return _is_users_file(file)
+
+
+def _is_users_file(file: str) -> bool:
     return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
 
 
@@ -221,6 +238,16 @@ def _miswritten() -> str | None:
         if isinstance(member, property) or isinstance(getattr(type(member), "__set__", None), types.FunctionType):
             return f"the setter of {type(owner).__name__}.{name}"
     return None
+
+
+def _uncaught(codes: list[types.CodeType]) -> str | None:
+    """An error that depends on data comes from a graph as a whole, and so would pass an `except` clause by."""
+    own = [code for code in codes if _is_users_file(code.co_filename)]
+    catching = [code for code in own if bytecode.read(code).catches or "suppress" in code.co_names]
+    if any("IndexError" in code.co_names for code in catching):
+        return "an except clause for an index out of range"
+    called = _FAIL_ON_DATA.intersection(name for code in torch_hooks.traced_code() for name in code.co_names)
+    return f"a try statement around {min(called)}" if catching and called else None
 
 
 def _members(value: Any, names: set[str]) -> list[Any]:

@@ -21,15 +21,9 @@ from nvprims.backend.entry_points import CompiledGraph
 from nvprims.backend.session import session
 from nvprims.calls.lock import compiling
 from nvprims.function.blind_spots import BlindSpots
+from nvprims.function.corrections import corrected
 from nvprims.function.leftovers import Leftovers
 
-_SETTINGS = {
-    "recompile_limit": 256,  # as many as the quick path keeps signatures
-    "accumulated_recompile_limit": 4096,
-    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
-    "capture_dynamic_output_shape_ops": True,  # the backend cuts there for less than a graph break costs
-    "allow_rnn": True,  # likewise
-}
 _numbers = itertools.count()
 _shared = BoundedCache(256)  # the layers of a model have one `forward`, and so one capture
 
@@ -42,6 +36,12 @@ def _call(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs)
 
 
+@torch_hooks.skipped_by_dynamo
+def _call_and_look(entry: Callable[..., Any], fn: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool, bool]:
+    """What `torch.compile` returns puts autocast back as it was, so this tells how the function left it."""
+    return entry(fn, args, kwargs), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+
+
 class Capture:
     def __init__(self, options: Options, whole: bool = False) -> None:
         """With `whole`, a function that does not make one graph is not captured."""
@@ -52,7 +52,7 @@ class Capture:
         """With nothing in Dynamo's cache."""
         name, options = f"call_{next(_numbers)}", self._options
         scope = {"__name__": __name__, "__builtins__": vars(builtins)}
-        entry = types.FunctionType(_call.__code__.replace(co_name=name), scope, name)
+        self._entry = types.FunctionType(_call.__code__.replace(co_name=name), scope, name)
 
         def backend(graph: GraphModule, example_inputs: Any, **keywords: Any) -> CompiledGraph:
             return CompiledGraph(graph, options)
@@ -62,11 +62,11 @@ class Capture:
             settings: dict[str, Any] = {"options": {"guard_filter_fn": self.blind_spots.review}}
             if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
                 settings["isolate_recompiles"] = True
-            self._run = torch.compile(
-                entry, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
+            self._compiled = torch.compile(
+                _call_and_look, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
             )
             self._failed: list[types.CodeType] = []  # Python runs these, and so raises eager's error if there is one
-            torch_hooks.adapt_frame_compiler(self._run, _SETTINGS, None if self._whole else self._note_failure)
+            torch_hooks.adapt_frame_compiler(self._compiled, corrected, None if self._whole else self._note_failure)
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
@@ -90,6 +90,12 @@ class Capture:
             raise
         finally:
             session.ran = outer
+
+    def _run(self, fn: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        result, on_cpu, on_gpu = self._compiled(self._entry, fn, args, kwargs)
+        torch.set_autocast_enabled("cpu", on_cpu)
+        torch.set_autocast_enabled("cuda", on_gpu)
+        return result
 
     def _note_failure(self, code: types.CodeType, failure: Exception) -> None:
         self._failed.append(code)

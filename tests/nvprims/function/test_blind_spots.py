@@ -4,6 +4,7 @@ import abc
 import collections
 import functools
 import os
+import types
 
 import pytest
 import torch
@@ -20,6 +21,22 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def environment(patch):
     patch.setenv("NVPRIMS_TEST_SCALE", "1")
     return lambda x: x * float(os.getenv("NVPRIMS_TEST_SCALE")), [lambda: patch.setenv("NVPRIMS_TEST_SCALE", "3")]
+
+
+def environment_as_a_mapping(patch):
+    return lambda x: x * float(os.environ.get("NVPRIMS_TEST_K", 1)), [lambda: patch.setenv("NVPRIMS_TEST_K", "3")]
+
+
+def name_that_a_module_lacks(patch):
+    flags = types.ModuleType("flags")
+    return lambda x: x * getattr(flags, "k", 1), [set_attribute(flags, "k", 3)]
+
+
+def dtype_of_autocast_while_it_is_off(patch):
+    def fn(x):
+        return x * (3 if torch.get_autocast_dtype("cpu") is torch.float16 else 1)
+
+    return fn, [lambda dtype=dtype: torch.set_autocast_dtype("cpu", dtype) for dtype in (torch.float16, torch.bfloat16)]
 
 
 def missing_key(patch):
@@ -180,7 +197,8 @@ def global_hook(patch):
         *(environment, missing_key, missing_attribute, function_under_a_layer, method_of_tensors, text),
         *(virtual_subclass, sign_of_zero, cached_method, cached_tensor_that_is_updated, rotating_dict),
         *(two_lists_become_one, two_objects_become_one, write_to_a_class, write_to_a_base_class, global_hook),
-        *(default_that_grows, default_that_is_replaced),
+        *(default_that_grows, default_that_is_replaced, environment_as_a_mapping, name_that_a_module_lacks),
+        dtype_of_autocast_while_it_is_off,
     ],
 )
 def test_a_change_between_calls_is_seen(build):

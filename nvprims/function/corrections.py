@@ -1,0 +1,97 @@
+"""Corrects Dynamo where it interprets Python otherwise than Python runs, while it compiles a frame for `jit`.
+
+What cannot be put right in place is left to Python by a graph break. `blind_spots.py` deals with its guards.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
+from types import FunctionType
+from typing import Any
+
+from nvprims import torch_hooks
+
+_SETTINGS = {
+    "recompile_limit": 256,  # as many as the quick path keeps signatures
+    "accumulated_recompile_limit": 4096,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+    "capture_dynamic_output_shape_ops": True,  # the backend cuts there for less than a graph break costs
+    "allow_rnn": True,  # likewise
+    "trace_numpy": False,  # its imitation draws from torch's generator, and promotes scalars as tensors
+    "rewrite_assert_with_torch_assert": False,  # which raises another error, and on a GPU ends the process's use of it
+}
+_MISREAD_METHODS = {
+    "register_hook": "a gradient's hook reads Python state when backward runs",
+    "set_materialize_grads": "a custom backward may be given None",
+}
+_NUMPY_NUMBERS = ("float64", "int64")  # to torch, these are as Python's own
+
+
+@contextmanager
+def corrected() -> Iterator[None]:
+    """Dynamo compiles one frame at a time, so no other thread's `torch.compile` sees this."""
+    from unittest.mock import patch  # which is slow to import, and comes with Dynamo
+
+    with torch_hooks.dynamo_settings(_SETTINGS), ExitStack() as patches:
+        for (owner, name), correction in zip(torch_hooks.dynamo_methods(), (_step, _call, _wrap)):
+            patches.enter_context(patch.object(owner, name, partialmethod(correction, getattr(owner, name))))
+        yield
+
+
+def _step(interpreter: Any, step: Callable[..., Any]) -> Any:
+    """A symbolic number has to answer `is` and `__class__` as a plain one. Assigning `.data` moves no version."""
+    if interpreter.instruction_pointer is None:
+        return step(interpreter)
+    instruction, stack = interpreter.instructions[interpreter.instruction_pointer], interpreter.stack
+    what = instruction.opname, instruction.argval if instruction.opname.endswith("_ATTR") else None
+    if what == ("IS_OP", None) and (kind := torch_hooks.number_type(stack[-1])):
+        if kind is torch_hooks.number_type(stack[-2]):  # so `size is None` fixes no size
+            stack[-2:] = map(torch_hooks.specialized, stack[-2:])
+    elif what == ("STORE_ATTR", "data") and torch_hooks.is_tensor_variable(stack[-1]):
+        torch_hooks.leave_to_python("a tensor's .data is assigned")
+    elif what == ("LOAD_ATTR", "__class__") and (kind := torch_hooks.number_type(stack[-1])):
+        depth, goes_on = len(stack), step(interpreter)
+        if len(stack) == depth:  # else it is about to be called
+            stack[-1] = torch_hooks.constant_variable(kind)
+        return goes_on
+    return step(interpreter)
+
+
+def _call(interpreter: Any, call: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> None:
+    callee = torch_hooks.callee_of(function)
+    name = callee.__name__ if type(callee) is FunctionType else callee
+    if type(name) is str and name in _MISREAD_METHODS:
+        torch_hooks.leave_to_python(_MISREAD_METHODS[name])
+    if isinstance(callee, type) and hasattr(callee, "__del__"):
+        torch_hooks.leave_to_python(f"a {callee.__name__} is made, which has a __del__")
+    if not kwargs and (number := _computed_by_numpy(callee, args)) is not None:
+        return interpreter.push(torch_hooks.constant_variable(number))
+    call(interpreter, function, args, kwargs)
+    if callee is setattr:  # Dynamo's returns the value, which as a hook's result would replace a module's
+        interpreter.stack[-1] = torch_hooks.constant_variable(None)
+
+
+def _computed_by_numpy(callee: Any, args: Any) -> int | float | None:
+    """Spares a graph break at the likes of `np.sqrt(width)` and `np.prod(shape)`."""
+    is_product = getattr(callee, "__module__", None) == "numpy" and getattr(callee, "__name__", None) == "prod"
+    if not (is_product or _numpy_name(callee) == "ufunc"):
+        return None
+    args = [torch_hooks.specialized(each) for each in args]
+    if not all(each.is_python_constant() for each in args):
+        return None
+    result = callee(*[each.as_python_constant() for each in args])
+    return result.item() if _numpy_name(result) in _NUMPY_NUMBERS else None
+
+
+def _wrap(builder: Any, wrap: Callable[..., Any], value: Any) -> Any:
+    """Dynamo makes a 0-dim tensor of a NumPy scalar, so a float32 loss times one would be float64."""
+    if _numpy_name(value) in _NUMPY_NUMBERS:
+        return torch_hooks.as_python_number(builder, value)
+    if _numpy_name(value) and hasattr(value, "__array__"):  # it would make an update in place while it compiles
+        torch_hooks.leave_to_python("a NumPy array is used")
+    return wrap(builder, value)
+
+
+def _numpy_name(value: Any) -> str:
+    """That of its type, if the type is NumPy's, which need not be installed."""
+    return type(value).__name__ if type(value).__module__ == "numpy" else ""
