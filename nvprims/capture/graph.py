@@ -102,6 +102,10 @@ def graph_of(recorder: TapeRecorder, returned_proxies: list[Proxy], lines: list[
 def _forward_graph(recorder: Recorder, outputs: list[Proxy], assigned: list[tuple[int, int]]) -> Graph:
     """An update that autograd must see is not made by the graph: its value is an output, to be copied in."""
     forward = recorder.graph([proxy.value for proxy in outputs])
+    if recorder.draws and (recorder.eager_draws or recorder.like_eager):  # one that is not used moves the generator too
+        needed = set(forward.nodes)
+        recorder.effects += [draw for draw in recorder.draws.values() if draw not in needed]
+        forward = replace(forward, effects=list(recorder.effects))
     for i, k in assigned:
         node = list(recorder.given.values())[i].node
         final = Node(prims.clone, (recorder.node(outputs[k].value), node.spec.strides))

@@ -23,6 +23,7 @@ class Recording(Protocol):
     """What this needs of the recorder."""
 
     masks: dict[Node, bool | None]
+    draws: dict[tuple, Node]
 
     def node(self, value: Any) -> Node: ...
 
@@ -64,6 +65,7 @@ def _with_least_mask(recorder: Recording, named: dict[str, Any]) -> torch.Tensor
     fits = all(n in (1, whole) for n, whole in zip(mask.shape, scores)) and mask.dtype in (torch.bool, query.dtype)
     if not fits or mask.requires_grad or mask.device != query.device or named.get("is_causal"):
         return _attend(**named)
+    draws = dict(recorder.draws)
     masked = _attend(**named)  # if it goes unused, no graph will have it
     node = recorder.node(mask.value)  # type: ignore[attr-defined]
     if node not in recorder.masks:
@@ -71,6 +73,7 @@ def _with_least_mask(recorder: Recording, named: dict[str, Any]) -> torch.Tensor
     causal = recorder.masks[node]
     if causal is None or (causal and not (mask.shape[2:] == scores[2:] and scores[2] == scores[3])):
         return masked
+    recorder.draws = draws  # or those of `masked` would be made all the same
     result = _attend(**named | {"attn_mask": None, "is_causal": causal})
     if same_strides(result.shape, result.stride(), masked.stride()):
         return result
