@@ -20,8 +20,16 @@ from refs.core.value import Untraceable
 from refs.tracing.recorder import Recorder
 
 
-def _checkpointed(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
-    return checkpoint(body, *args, use_reentrant=False)
+def _checkpointed(body: Callable[..., Any], *args: Any, updated: Sequence[int], **settings: Any) -> Any:
+    """Dynamo makes arguments of all that the body uses. A checkpoint would refuse one that the body updates, as batch
+    norm does its count, unless it is in a list.
+    """
+    boxed = [[each] if i in updated else each for i, each in enumerate(args)]
+
+    def unboxed(*boxed: Any) -> Any:
+        return body(*[each[0] if i in updated else each for i, each in enumerate(boxed)])
+
+    return checkpoint(unboxed, *boxed, use_reentrant=False)
 
 
 def _inlined(body: Callable[..., Any], identifier: Any, *args: Any) -> Any:
@@ -59,6 +67,8 @@ def simplify(graph: GraphModule) -> None:
             for node in module.graph.nodes:
                 if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _PLAIN_EQUIVALENTS:
                     node.target = _PLAIN_EQUIVALENTS[nodes.name_of(node)]
+                    if node.target is _checkpointed:
+                        node.update_kwarg("updated", _updated_arguments(node))
                 elif nodes.name_of(node) == "autograd_function_apply":
                     restore_grad_mode(node, module)
                 elif str(node.target) == "prims.fma.default":  # Dynamo spells `addcmul_` with it
@@ -70,6 +80,13 @@ def simplify(graph: GraphModule) -> None:
                 elif node.target == "item" and isinstance(nodes.example_of(node), torch.SymFloat):
                     _keep_changing(node)
             module.recompile()
+
+
+def _updated_arguments(call: Node) -> tuple[int, ...]:
+    """The positions among those of its body of the buffers that may be updated."""
+    given = [(i, each) for i, each in enumerate(call.args[1:]) if isinstance(each, Node) and each.op == "placeholder"]
+    buffers = [(i, each) for i, each in given if not nodes.requires_grad(each)]
+    return tuple([i for i, each in buffers if torch_hooks.may_be_updated(nodes.example_of(each))])
 
 
 def _keep_changing(item: Node) -> None:
