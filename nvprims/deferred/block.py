@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from nvprims.deferred.patches import Patches
 from nvprims.deferred.payoff import CALLS_PER_UNPATCHING, RESTING, Payoff
 from nvprims.primtorch.modes import run_as_nvprims
 from nvprims.primtorch.skipping import Skips
-from nvprims.torch_hooks import backward_task, call_module, count_modes, mode_at, pop_mode, push_mode
+from nvprims.torch_hooks import backward_task, call_module, count_modes, mode_at, push_mode
 
 Log = Callable[[tuple[int, Program | Fallback]], None]  # takes the backward pass, or -1, and what ran in it
 
@@ -92,8 +92,7 @@ class Block(events.Listener):
                 self.queue.closed = True  # autograd's threads may keep the interceptor
                 self.queue.flush()
         finally:
-            if self.interceptor in interceptors()[:1]:
-                pop_mode(None)
+            torch_hooks.remove_mode(self.interceptor)  # a generator's block may end after a later one began
             BARRIERS.release(self.queue)
 
     # Handing calls to `jit`
@@ -120,9 +119,9 @@ class Block(events.Listener):
             events.fell_back(Fallback(f"the Python of {name}, whose calls are deferred", forward.refusal))
         return result
 
-    def call_function(self, caller: callers.Caller, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def call_function(self, caller: callers.Caller, function: FunctionType, args: tuple, kwargs: dict) -> Any:
         handover = caller.handover(self._options)
-        return self._try(handover, handover.__wrapped__, caller.original(), args, kwargs)
+        return self._try(handover, handover.__wrapped__, function, args, kwargs)
 
     def _try(self, handover: Handover, as_usual: Callable[..., Any], callee: Any, args: tuple, kwargs: dict) -> Any:
         refusal, self._has_traced = "", False
@@ -201,12 +200,12 @@ def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @torch_hooks.skipped_by_dynamo
-def call_function(number: int, /, *args: Any, **kwargs: Any) -> Any:
-    """The same for a function that has a trampoline."""
-    caller = callers.CALLERS[number]
-    if is_dynamo_compiling() or (block := _handing_block()) is None:
-        return caller.original()(*args, **kwargs)
-    return block.call_function(caller, args, kwargs)
+def call_function(code: CodeType, scope: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for a function that has a trampoline, which has filled in the defaults."""
+    function = FunctionType(code, scope.__globals__, code.co_name, None, scope.__closure__)
+    if is_dynamo_compiling() or (block := _handing_block()) is None or not (caller := callers.CALLERS.get(id(code))):
+        return function(*args, **kwargs)
+    return block.call_function(caller, function, args, kwargs)
 
 
 def _instead_of(original: None) -> Callable[..., Any]:

@@ -7,7 +7,6 @@ that the function changes no Python state.
 
 import gc
 import inspect
-import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -29,14 +28,14 @@ _PASSED_AS: dict[Any, str] = {
     inspect.Parameter.VAR_KEYWORD: "**{0}",
 }
 # Its import also stops any proof that reaches a trampoline, which could not see the state that the function reads.
-_TRAMPOLINE = """
-def outer({cells}):
-    def trampoline{signature}:
-        {declaration}
-        from nvprims.deferred.block import call_function as nvprims_call
-        return nvprims_call({number}, {arguments})
-    return trampoline
-"""
+# The function's own code takes the place of the string, and the lambda has its globals and closure. So a copy or a
+# pickle that is made inside a block is whole.
+_TRAMPOLINE = (
+    "def outer({cells}):\n"
+    "    def trampoline{signature}: from nvprims.deferred.block import call_function as nvprims_call; "
+    "return nvprims_call('own code', lambda: [{cells}], {arguments})\n"
+    "    return trampoline"
+)
 
 
 def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -44,17 +43,13 @@ def _apply(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Caller:
-    """It does not keep the function alive."""
+    """The functions that have one code object. It does not keep them alive."""
 
-    def __init__(self, function: types.FunctionType, number: int) -> None:
-        self.function = weakref.ref(function, lambda _: CALLERS.pop(number, None))
-        self.code, self.trampoline = function.__code__, _trampoline(function, number)
+    def __init__(self, code: types.CodeType) -> None:
+        owners = (owner for owner in gc.get_referrers(code) if type(owner) is types.FunctionType)
+        self.functions = [weakref.ref(owner) for owner in owners if owner.__code__ is code]
+        self.code, self.trampoline = code, _trampoline(code)
         self._handovers: dict[Options, Handover] = {}
-
-    def original(self) -> types.FunctionType:
-        """A copy that has the function's own code. It needs no defaults, since the trampoline has filled them in."""
-        function: Any = self.function()
-        return types.FunctionType(self.code, function.__globals__, function.__name__, None, function.__closure__)
 
     def handover(self, options: Options) -> Handover:
         if options not in self._handovers:
@@ -69,8 +64,7 @@ class Caller:
         return self.trampoline if code is self.code else code
 
 
-CALLERS: dict[int, Caller] = {}  # by the number that the trampoline passes
-_numbers = itertools.count()
+CALLERS: dict[int, Caller] = {}  # by the id of the code
 _CONSIDERED = BoundedCache(4096)  # each code object by its id, as equal ones may belong to other functions
 
 
@@ -83,29 +77,27 @@ def adopt(code: types.CodeType) -> bool:
         return False
     if code.co_filename.startswith(torch_hooks.TORCH_FOLDER) or bytecode.read(code).obstacle:
         return False
-    for owner in gc.get_referrers(code):
-        if type(owner) is types.FunctionType and owner.__code__ is code:
-            number = next(_numbers)
-            CALLERS[number] = Caller(owner, number)
+    for key, caller in tuple(CALLERS.items()):
+        if not any(reference() for reference in caller.functions):
+            CALLERS.pop(key, None)
+    CALLERS[id(code)] = Caller(code)
     return True
 
 
 def targets() -> list[Target]:
-    pairs = [(caller.function(), caller) for caller in tuple(CALLERS.values()) if not caller.is_refused()]
+    wanted = [caller for caller in tuple(CALLERS.values()) if not caller.is_refused()]
+    pairs = [(reference(), caller) for caller in wanted for reference in caller.functions]
     return [(function, "__code__", caller.replace) for function, caller in pairs if function is not None]
 
 
-def _trampoline(function: types.FunctionType, number: int) -> types.CodeType:
-    code = function.__code__
-    bare = inspect.signature(types.FunctionType(code, {}, None, None, function.__closure__))
-    cells = ", ".join(code.co_freevars)
-    source = _TRAMPOLINE.format(
-        cells=cells,
-        signature=bare,
-        declaration=f"nonlocal {cells}" if cells else "",
-        number=number,
-        arguments=", ".join(_PASSED_AS.get(each.kind, "{0}").format(each.name) for each in bare.parameters.values()),
-    )
+def _trampoline(code: types.CodeType) -> types.CodeType:
+    """It is one line, that of the function's `def`, so `inspect` and tracebacks find the function's source."""
+    closure = tuple([types.CellType() for _ in code.co_freevars])
+    bare = inspect.signature(types.FunctionType(code, {}, None, None, closure))
+    arguments = (_PASSED_AS.get(each.kind, "{0}").format(each.name) for each in bare.parameters.values())
+    source = _TRAMPOLINE.format(cells=", ".join(code.co_freevars), signature=bare, arguments=", ".join(arguments))
     namespace: dict[str, Any] = {}
-    exec(compile(source, "<nvprims trampoline>", "exec"), namespace)
-    return namespace["outer"](*code.co_freevars).__code__.replace(co_name=code.co_name)
+    exec(compile(source, code.co_filename, "exec"), namespace)
+    made = namespace["outer"](*code.co_freevars).__code__
+    constants = tuple([code if constant == "own code" else constant for constant in made.co_consts])
+    return made.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno, co_consts=constants)

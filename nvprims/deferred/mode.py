@@ -1,6 +1,7 @@
 """`TorchRefsNvfuserMode`: unmodified eager code, fused by deferring it. Whatever is read has been computed."""
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -67,7 +68,7 @@ class TorchRefsNvfuserMode:
 
     def flush(self) -> None:
         """Launches all deferred work, as is needed before C++ code or another thread reads a result's memory."""
-        for block in self._blocks:
+        for block in tuple(self._blocks):
             block.queue.flush()
 
     def __enter__(self) -> "TorchRefsNvfuserMode":
@@ -78,14 +79,18 @@ class TorchRefsNvfuserMode:
             block.open()
             self._blocks.append(block)
         except BaseException:
-            self._blocks = [other for other in self._blocks if other is not block]
+            if block in self._blocks:
+                self._blocks.remove(block)
             block.close()
             raise
         return self
 
     @uninterrupted
     def __exit__(self, *exception: Any) -> None:
-        self._blocks.pop().close()
+        own = [block for block in self._blocks if block.queue.thread == threading.get_ident()]
+        block = (own or self._blocks)[-1]  # threads may share a mode
+        self._blocks.remove(block)
+        block.close()
 
 
 TorchRefsNvfuserCapabilityMode = TorchRefsNvfuserMode  # the name under which PyTorch released it

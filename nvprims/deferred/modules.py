@@ -37,6 +37,8 @@ def forward_of(module: nn.Module, options: Options) -> Handover | None:
     known = _BY_MODULE[key][1]
     forward = known.get(options)
     if forward is None or forward.__wrapped__ is not function:
+        if not torch_hooks.calls_forward_as_usual(type(module)):
+            return None
         kind = function, options, _kind(module)
         forward = _BY_KIND.get(kind) or _BY_KIND.store(kind, Handover(function, options, PATIENCE, uses_dynamo=True))
         known[options] = forward

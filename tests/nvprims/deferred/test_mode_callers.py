@@ -2,7 +2,9 @@
 
 import gc
 import inspect
+import marshal
 import threading
+import types
 import weakref
 
 import pytest
@@ -114,3 +116,14 @@ def test_neither_it_nor_its_model_is_kept_alive(x, fusing):
     del energy, linear
     gc.collect()
     assert is_whole(block) and [reference() for reference in held] == [None, None]
+
+
+def test_its_source_can_be_read_and_a_copy_is_a_function_of_its_own(x, fusing):
+    energy, linear, _ = make_energy(x.device)
+    code, source = energy.__code__, inspect.getsource(energy)
+    with fusing() as block:
+        energy(x), block.flush(), energy(x)
+        assert energy.__code__ is not code and inspect.getsource(energy) == source
+        stored = marshal.dumps(energy.__code__)  # as cloudpickle sends a function to another process
+    closure = types.CellType(linear), types.CellType({"scale": 4.0})
+    assert_close(types.FunctionType(marshal.loads(stored), {}, None, None, closure)(x, 1.0, power=2), 4 * energy(x))

@@ -260,3 +260,62 @@ def test_a_module_that_opens_a_block_of_its_own(x, fusing):
         y = model(x)
     assert_close(y, Layer.forward(model, x).cos())
     assert report.kernels
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"forward": staticmethod(lambda *args: args[-1].sin() * len(args))},
+        {"forward": lambda self, x: x.sin(), "_call_impl": lambda self, x: self.forward(x) * 2},
+    ],
+)
+def test_a_module_that_is_called_in_a_way_of_its_own(members, x, fusing):
+    model = type("Unusual", (nn.Module,), members)()
+    with fusing() as mode:
+        y = model(x)
+    assert_close(y, model(x))
+    assert mode.report.kernels
+
+
+def test_a_draw_whose_result_is_not_used_moves_the_generator(x, fusing):
+    class Branching(Layer):
+        def forward(self, x):
+            return [super(Branching, self).forward(x + k) for k in range(3)][1]
+
+    model = Branching(0.5).to(x.device)
+    torch.manual_seed(1)
+    expected = step(model, x), torch.rand_like(x)
+    torch.manual_seed(1)
+    with fusing() as mode:
+        got = step(model, x)
+    assert_close((got, torch.rand_like(x)), expected)
+    assert compiled_programs(mode.report.forward)
+
+
+def test_attention_draws_once_though_its_mask_is_dropped(x, fusing):
+    class Attending(Layer):
+        def forward(self, x):
+            q = self.linear(x)[None, None]
+            return F.scaled_dot_product_attention(q, q, q, q.new_ones(1, 1, 6, 6, dtype=torch.bool), dropout_p=0.5)
+
+    model, after = Attending().to(x.device), []
+    for block in (torch.enable_grad(), mode := fusing()):
+        torch.manual_seed(1)
+        with block:
+            model(x)
+        after.append(torch.rand_like(x))
+    assert_close(*after)
+    assert compiled_programs(mode.report.forward)
+
+
+def test_a_checkpoint_may_update_its_buffers(x, fusing):
+    class Normalized(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x.sin(), use_reentrant=False).exp()
+
+    model = Normalized(nn.BatchNorm1d(8)).to(x.device)
+    twin = copy.deepcopy(model)
+    with fusing() as mode:
+        got = step(model, x)
+    assert_close((got, model.state_dict()), (step(twin, x), twin.state_dict()), rtol=1e-4, atol=1e-4)
+    assert mode.report.kernels

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -112,4 +113,36 @@ def test_flex_attention(x, fusing):
 
     mode = fusing()
     assert_close(run(mode), run(torch.enable_grad()), rtol=1e-4, atol=1e-4)
+    assert mode.report.kernels
+
+
+def test_blocks_of_generators_may_end_in_any_order(x, fusing):
+    def waves(k):
+        with fusing():
+            yield (x * k).sin()
+
+    first, second = waves(1), waves(2)
+    with nvprims.record() as report:
+        results = [next(first), next(second), *first, *second]
+    assert_close(results, [x.sin(), (x * 2).sin()])
+    assert report.kernels and not torch._C._len_torch_dispatch_stack()
+
+
+def test_threads_may_share_a_mode(x, fusing):
+    mode, entered, left, results = fusing(), threading.Event(), threading.Event(), []
+
+    def later():
+        with mode:
+            entered.set()
+            left.wait()
+            y = x.cos()
+        results.extend([y, torch._C._len_torch_dispatch_stack()])
+
+    with mode:
+        (thread := threading.Thread(target=later)).start()
+        entered.wait()
+    depth = torch._C._len_torch_dispatch_stack()
+    left.set()
+    thread.join()
+    assert_close([*results, depth], [x.cos(), 0, 0])
     assert mode.report.kernels
