@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.utils.dlpack
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as without_transforms  # noqa: F401
 from torch._higher_order_ops import utils as _higher_order
 from torch.utils import _python_dispatch
 
@@ -519,6 +520,17 @@ def without_saving_hooks() -> Iterator[None]:
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+@contextmanager
+def saving_hooks_allowed() -> Iterator[None]:
+    """Inside `disable_saved_tensors_hooks`."""
+    message = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    _C._autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        _C._autograd._saved_tensors_hooks_disable(message)
+
+
 def gradients(
     outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], create_graph: bool = False
 ) -> tuple:
@@ -572,6 +584,7 @@ set_grad_enabled = _C._set_grad_enabled
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 runs_whole_graph = torch.autograd._is_checkpoint_valid  # false under `autograd.grad` and `backward(inputs=...)`
 saving_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)  # (pack, unpack), or None
+may_hook_saving = _C._autograd._saved_tensors_hooks_is_enabled
 push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
 forward_mode_is_on = _C._is_fwd_grad_enabled  # applying a Function turns it off

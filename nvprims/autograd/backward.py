@@ -25,7 +25,7 @@ Wanted = tuple[int, ...] | None  # None for all
 
 
 def of_result(result: int) -> int:
-    """Gradients are keyed by the position of an input, or by this for a result."""
+    """Gradients are keyed by the position of an input, or by this for a result. It is its own inverse."""
     return -1 - result
 
 

@@ -15,7 +15,7 @@ import torch
 from nvprims import torch_hooks
 from nvprims.autograd.backward import of_result
 from nvprims.autograd.joint import Derivation, Joint
-from nvprims.autograd.replay import FIRST_ORDER, Graft, OnProxies, OnTensors, Retracer, is_first_order, play
+from nvprims.autograd.replay import FIRST_ORDER, Diverged, Graft, OnProxies, OnTensors, Retracer, is_first_order, play
 from nvprims.autograd.symbolic import Sizes
 from nvprims.autograd.tape import Tape
 from prims.graph import INPUT, Graph, Node, ancestors
@@ -83,7 +83,7 @@ class Replayer:
             raise Untraceable("it goes through the operators of a tensor subclass")
         try:
             return self._trace(request)
-        except Untraceable:
+        except (Untraceable, Diverged):
             raise
         except Exception as failure:  # running it eagerly tells whether eager fails too
             raise Untraceable(f"tracing raised {type(failure).__name__}: {failure}") from failure
@@ -203,14 +203,11 @@ class Replayer:
             return result.detach().requires_grad_() if edge is None else _graft(result, edge)
 
         with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
-            leaves = [
-                player.begin(start, history(start.position) if start.requires_grad else None)
-                for start in self.tape.starts
-            ]
-            inputs = [
-                leaf.clone() if start.node in self.mutated else leaf for start, leaf in zip(self.tape.starts, leaves)
-            ]
-            results = play(self.tape, player, inputs, {j: partial(stop, j) for j in request.cuts})
+            with torch_hooks.without_transforms():  # a `vmap` around backward is for the cotangents alone
+                starts = self.tape.starts
+                leaves = [player.begin(each, history(each.position) if each.requires_grad else None) for each in starts]
+                inputs = [leaf.clone() if each.node in self.mutated else leaf for each, leaf in zip(starts, leaves)]
+                results = play(self.tape, player, inputs, {j: partial(stop, j) for j in request.cuts})
             return self._differentiate(results, leaves, cotangents, request)
 
 

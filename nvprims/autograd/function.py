@@ -149,11 +149,23 @@ def _with_needs(
     for node in halves.saved:
         if node.prim is prims.clone and node.operands[0] in mutated:
             images[mutated[node.operands[0]]] = node
+    for i in _worth_copying(joint, needs):
+        images.setdefault(given[i], Node(prims.clone, (forward.inputs[i], forward.inputs[i].spec.strides)))
     kept = list(dict.fromkeys([*halves.saved, *images.values()]))
     returned = {*forward.inputs, *forward.outputs}
     outputs = [*forward.outputs, *(node for node in kept if node not in returned)]
     place = {node: k for k, node in enumerate(kept)}
     return replace(forward, outputs=outputs), kept, {node: place[image] for node, image in images.items()}
+
+
+def _worth_copying(joint: Joint, needs: Needs) -> list[int]:
+    """The updated inputs whose old values are kept just for a replay.
+
+    A buffer may be huge and change in a few places, so it is copied only if a first derivative may take a replay. An
+    input whose update autograd sees is copied whole anyway.
+    """
+    needed = [] if joint.pinned else [i for i in needs.inputs if i in joint.mutated]
+    return [i for i in needed if joint.nonlinearities or i in joint.assigned.values()]
 
 
 def _keeping(joint: Joint, halves: Partition, forward: Graph, kept: list[Node]) -> Keeping:

@@ -50,7 +50,7 @@ class Joint:
     nonlinearities: list[Nonlinearity]
     tape: Tape
     mutated: list[int] = field(default_factory=list)
-    assigned: dict[int, int] = field(default_factory=dict)  # the input that a result is to be copied into, if it feeds
+    assigned: dict[int, int] = field(default_factory=dict)  # the input that a result is to be copied into
     bumped: list[int] = field(default_factory=list)  # the mutated inputs whose version eager moves
     unversioned: list[int] = field(default_factory=list)  # the inputs that are inference tensors
     pinned: bool = False

@@ -34,14 +34,16 @@ class Wiring(NamedTuple):
     node_of: dict[int, NodeLayout]  # by a gradient's key
     differentiable: list[int]  # the output that each result is
     reached_by: dict[int, int]  # for each input that gets a gradient, the set of results that reach it
-    assigned: dict[int, int]  # the input that a result is copied into, before it feeds another
+    assigned: dict[int, int]  # the input that a result is copied into
+    assigned_feeders: dict[int, int]  # those of them that the call has to copy itself, before they feed another
     revisits: bool  # whether a second derivative goes through a result
     nonlinearities: list[Nonlinearity]
     cuts_by_replay: bool  # whether the usual backward may be unable to stop at a result
 
 
 def wiring_of(joint: Joint, revisited: Collection[int]) -> Wiring:
-    if joint.arrive_together and not joint.assigned:
+    assigned_feeders = {j: i for j, i in joint.assigned.items() if j in joint.totals}
+    if joint.arrive_together and not assigned_feeders:
         results = tuple(range(len(joint.differentiable)))
         nodes = [NodeLayout(0, results, tuple(joint.reached_by), revisited=tuple(revisited))]
     else:
@@ -53,6 +55,7 @@ def wiring_of(joint: Joint, revisited: Collection[int]) -> Wiring:
         joint.differentiable,
         joint.reached_by,
         joint.assigned,
+        assigned_feeders,
         bool(revisited),
         joint.nonlinearities,
         cuts_by_replay=bool(joint.nonlinearities) or has_complex_totals,

@@ -33,11 +33,12 @@ def needs_of(joint: Joint, saved_outputs: Collection[Node]) -> Needs:
     behind = ancestors(read, ends.__contains__)
     behind += ancestors([a for node in behind if node in draws for a in node.operands], ends.__contains__)
     upstream = set(ancestors(read, position.__contains__))
+    unsure = {*joint.totals, *joint.assigned}  # what follows may read an equal node, and not the result's own
     return Needs(
         inputs=sorted({position[node] for node in behind if node in position}),
         updates={node: updates[node] for node in behind if node in updates},
         draws=[node for node in dict.fromkeys(behind) if node in draws],
-        revisited=[j for j, k in enumerate(joint.differentiable) if outputs[k].root in upstream],
+        revisited=[j for j, k in enumerate(joint.differentiable) if j in unsure or outputs[k].root in upstream],
     )
 
 

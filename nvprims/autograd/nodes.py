@@ -99,6 +99,7 @@ class Call:
         "is_hooked",
         "_feeders",
         "_passes",
+        "_updated",
     )
 
     def __init__(self, wiring: Wiring, backward: Backward, replays: Replays, saved: Saved, sizes: Sizes) -> None:
@@ -116,6 +117,14 @@ class Call:
         self.keeps_edges = wiring.revisits or not all(map(_is_leaf, map(histories.__getitem__, wiring.reached_by)))
         if not self.keeps_edges:
             return self._make_nodes(outputs, histories)
+        if not torch_hooks.may_hook_saving():
+            with torch_hooks.saving_hooks_allowed():
+                return self.attach(outputs, histories)
+        if wiring.assigned:  # with the version that each will have once its result is copied in
+            self._updated = {
+                j: (weakref.ref(histories[i]), torch_hooks.version_of(histories[i]) + 1)
+                for j, i in wiring.assigned.items()
+            }
         torch_hooks.push_saving_hooks(id, _without_data)
         try:
             self._make_nodes(outputs, histories)
@@ -141,7 +150,7 @@ class Call:
             results = _apply(self, layout, tuple([outputs[places[j]] for j in layout.results]), *edges)
             if layout.feeds:
                 self._feeders += map(weakref.ref, results)
-                for j in wiring.assigned.keys() & layout.results if wiring.assigned else ():
+                for j in wiring.assigned_feeders.keys() & layout.results if wiring.assigned else ():
                     outputs[places[j]] = histories[wiring.assigned[j]].copy_(outputs[places[j]])
 
     def current_pass(self) -> "Pass":
@@ -155,7 +164,7 @@ class Call:
         """Whether someone wants the gradient of a result that feeds another."""
         if not self._feeders:
             return False
-        if self.is_hooked or self.wiring.assigned:  # hooks on an updated argument are not ours to see
+        if self.is_hooked or self.wiring.assigned_feeders:  # hooks on an updated argument are not ours to see
             return True
         if any((feeder := ref()) is not None and feeder.retains_grad for ref in self._feeders):
             return True
@@ -239,7 +248,8 @@ class Call:
     def _replay_eagerly(self, request: Request, cotangents: list[Any], unpacked: dict[int, Any]) -> Gradients:
         wiring, present = self.wiring, bits(request.present)
         places = sorted(k for k in set(self._replays.replayer.available.values()) if not self.saved.is_freed(k))
-        saved = dict(zip(places, self.saved.take(places, unpacked)))
+        with torch_hooks.without_transforms():
+            saved = dict(zip(places, self.saved.take(places, unpacked)))
         edges: dict[int, dict[int, torch.Tensor]] = {}
 
         def history_of(key: int) -> torch.Tensor | None:
@@ -271,6 +281,10 @@ class Call:
 
     def _history(self, key: int, unpacked: dict[int, dict[int, torch.Tensor]]) -> torch.Tensor:
         """A tensor that has the history of an input or a result, and maybe not its value."""
+        if (j := of_result(key)) in self.wiring.assigned:  # the user sees that result only as the updated argument
+            reference, version = self._updated[j]
+            if (argument := reference()) is not None and torch_hooks.version_of(argument) == version:
+                return argument
         layout = self.wiring.node_of[key]
         node: Any = self.nodes[layout.number]()
         if not self.keeps_edges or key not in node.edges:

@@ -34,6 +34,16 @@ from refs.tracing.wrappers import plain_parts
 FIRST_ORDER = "Dynamo has captured a custom Function whose backward depends on the grad mode, with gradients off"
 
 
+class Diverged(RuntimeError):
+    """A custom Function does not compute the same when the tape is played. Playing it eagerly would be no better."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "this backward of a compiled function has to apply a custom Function again, which computes something else "
+            "now. Python state that it reads has probably changed since forward: pass that as an argument."
+        )
+
+
 class Graft(torch.autograd.Function):
     """The value of one tensor with the history of another."""
 
@@ -86,6 +96,8 @@ class Player(Protocol):
 
     def run(self, step: Call, args: tuple, kwargs: dict[str, Any]) -> Any: ...
 
+    def may_be(self, tensor: torch.Tensor, node: Node) -> bool: ...
+
     def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
         """Gives a result the value that it had in the call, if it may have another."""
 
@@ -124,8 +136,8 @@ def play(
         elif isinstance(step, Output):
             slots[step.slot] = slots[step.of][step.number]
             for part, node in zip(_plain_tensors(slots[step.slot]), step.nodes):
-                if part.dtype is not node.dtype:
-                    raise Untraceable("a custom Function does not compute the same when it is called again")
+                if not player.may_be(part, node):
+                    raise Diverged
                 player.correct(part, node, False)
         elif isinstance(step, Constant):
             slots[step.slot] = player.constant(step.node)
@@ -152,7 +164,8 @@ class Retracer(TapeRecorder):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__(like_eager=True)
-        self._known, self.has_symbols = dict(tape.known), tape.has_symbols
+        vars(self).update(tape.settings)
+        self._known = dict(tape.known)
         self._expected: deque[Node] | None = None
         self._inputs_by_storage: dict[int, Storage] = {}
         with torch.enable_grad():
@@ -193,10 +206,14 @@ class Retracer(TapeRecorder):
 
 class OnProxies:
     def __init__(self, recorder: Retracer) -> None:
-        self.constant, self.run = recorder.constant_of, recorder.run_step
+        self.constant, self.run, self._node_of = recorder.constant_of, recorder.run_step, recorder.node
+        self._is_exact = True  # whether each value so far is its old node, and not just an equal one
 
-    def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
-        pass
+    def may_be(self, tensor: Any, node: Node) -> bool:
+        return self._node_of(tensor.value) is node if self._is_exact else tensor.dtype is node.dtype
+
+    def correct(self, tensor: Any, node: Node, drawn: bool) -> None:
+        self._is_exact &= self._node_of(tensor.value) is node
 
 
 class OnTensors:
@@ -236,6 +253,9 @@ class OnTensors:
         devices = {node.spec.device for node in step.nodes}
         with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
             return _call(step, args, kwargs)
+
+    def may_be(self, tensor: torch.Tensor, node: Node) -> bool:
+        return tensor.dtype is node.dtype
 
     def correct(self, tensor: torch.Tensor, node: Node, drawn: bool) -> None:
         if drawn:

@@ -36,10 +36,11 @@ class Saved:
     def __init__(self, keeping: Keeping, everything: list[Any]) -> None:
         self._keeping, self._spent, self._is_whole = keeping, 0, True
         self._tensors = tensors = [everything[i] for i in keeping.positions]
+        hooks, self._unpack = torch_hooks.saving_hooks(), None
         for k in keeping.aliased:
-            tensors[k] = tensors[k].detach()
-        self._unpack = None
-        if hooks := torch_hooks.saving_hooks():  # as in eager, what a hook takes is not checked for changes
+            if not (hooks and tensors[k].requires_grad and tensors[k].is_leaf):  # a hook may pass over parameters
+                tensors[k] = tensors[k].detach()
+        if hooks:  # as in eager, what a hook takes is not checked for changes
             pack, self._unpack = hooks
             self._tensors = [(pack(tensor), Spec.of(tensor), tensor.data_ptr() & 15) for tensor in tensors]
             self._versions: list[int] = []

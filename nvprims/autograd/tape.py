@@ -103,7 +103,7 @@ class Tape:
     steps: list[Step]
     ends: list[End]
     known: dict[Any, Node]  # the tracer's table of nodes, by which a replay arrives at the same ones
-    has_symbols: bool
+    settings: dict[str, bool]  # the recorder's attributes by which an operator comes to those nodes
     has_wrappers: bool  # then only real tensors can play it
     obstacle: str | None  # why it cannot be replayed
 
@@ -135,7 +135,9 @@ class TapeRecorder(Recorder):
         self._application: Application | None = None  # of the custom Function which is running
         self._customs: list[Call] = []
         self._custom_numbers: list[int] = []  # at least autograd's number of each one's node, and less than the next's
-        self._inner: set[int] = set()  # the slots that were born in a custom Function, and have not been used since
+        self._inner: set[int] = (
+            set()
+        )  # the slots that no step gives, such as those born in a custom Function, until used
         self._outputs: dict[tuple[int, int], int] = {}
         self._wrappers: dict[int, torch.Tensor] = {}  # those that have a slot, by id
         self._unwrapping: Call | None = None  # the operator that a tensor subclass is carrying out
@@ -188,10 +190,13 @@ class TapeRecorder(Recorder):
 
         given, keywords = convert_leaves((args, kwargs), torch.Tensor, self._use)
         step = Call(op, given, keywords, torch.is_grad_enabled())
+        variable = self.variable
         result = self._run(step, op, args, kwargs, step.grad_enabled)
         results: list[Proxy] = []
         convert_leaves(result, Proxy, results.append)
-        if results or op._schema.is_mutable:
+        if variable is not self.variable:  # the step has the float's present value, and not the input that it is
+            self._note_values(tensors_in(args[0]) if op._schema.is_mutable else [], results)
+        elif results or op._schema.is_mutable:
             step.origin = self.origin
             step.slots = [self._slots[id(proxy)] for proxy in results]
             step.nodes = [self.node(proxy.value) for proxy in results]
@@ -223,8 +228,9 @@ class TapeRecorder(Recorder):
 
     def finish(self, results: Sequence[Proxy]) -> Tape:
         """Stops taping."""
+        settings = {name: getattr(self, name) for name in ("has_symbols", "keeps_eager_masks", "eager_draws")}
         if not self._taping:
-            return Tape(self._starts, [], [], self._known, self.has_symbols, False, self._obstacle)
+            return Tape(self._starts, [], [], self._known, settings, False, self._obstacle)
         uses = [self._use(proxy, tracking=True) for proxy in results]
         ends = [
             End(use, max(self._births[use.slot], self._writes.get(proxy.value.storage, -1)))
@@ -234,9 +240,7 @@ class TapeRecorder(Recorder):
             if torch_hooks.is_custom(node):
                 self._custom_behind(node)
         self._taping, self._application = False, None
-        return Tape(
-            self._starts, self._steps, ends, self._known, self.has_symbols, bool(self._wrappers), self._obstacle
-        )
+        return Tape(self._starts, self._steps, ends, self._known, settings, bool(self._wrappers), self._obstacle)
 
     def _run(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any], tracked: bool) -> Any:
         """Records the operator as prims, and notes on `step` what it draws and writes."""
@@ -244,16 +248,23 @@ class TapeRecorder(Recorder):
         if tracked and op._schema.is_mutable:
             operands = map(self.proxy, tensors_in((args, kwargs)))
             contents = {proxy.value.storage: proxy.value.storage.content for proxy in operands}
-        self._unique, variable = [], self.variable
+        self._unique = []
         result = super().call(op, args, kwargs)
         step.unique += self._unique
         step.draws |= bool(self._unique) and not set(self._unique).isdisjoint(self.draws.values())
         for storage, content in contents.items():
             if storage.content is not content:
                 self._writes[storage] = len(self._steps) - (step.custom is not None)
-        if variable is not self.variable:
-            self._obstacle = "it scales by a float that changes between calls, with gradients turned off"
         return result
+
+    def _note_values(self, updated: list[torch.Tensor], results: list[Proxy]) -> None:
+        """Tapes what an operator gives in place of the operator, which ran with gradients off."""
+        for proxy in map(self.proxy, updated):
+            target, source, node = self._use(proxy), self._new_slot(None, len(self._steps)), self.node(proxy.value)
+            self._steps.append(Constant(source, node))
+            self._steps.append(Call(aten.copy_.default, (target, Use(source, False)), {}, False, [target.slot], [node]))
+        if not updated:
+            self._inner.update(self._slots[id(proxy)] for proxy in results)
 
     def _note_histories(self, step: Call) -> None:
         if step.function is aten.detach.default:
@@ -285,7 +296,9 @@ class TapeRecorder(Recorder):
     def _call_within(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         """An operator that is only a part of this step."""
         first = len(self._births)
-        result = self._run(step, op, args, kwargs, tracked=True)
+        variable, result = self.variable, self._run(step, op, args, kwargs, tracked=True)
+        if variable is not self.variable:
+            self._obstacle = "it scales a tensor subclass by a float that changes between calls"
         self._inner.update(slot for slot in range(first, len(self._births)) if self._births[slot] >= 0)
         step.origin = self.origin
         return result

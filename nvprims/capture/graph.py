@@ -79,7 +79,7 @@ def graph_of(recorder: TapeRecorder, returned_proxies: list[Proxy], lines: list[
         joint.mutated, joint.bumped, joint.pinned = mutated, bumped, recorder.pinned
         joint.unversioned = [i for i, tensor in enumerate([*tensors, *constants]) if tensor.is_inference()]
         result_of = {k: j for j, k in enumerate(joint.differentiable)}
-        joint.assigned = {result_of[k]: i for i, k in assigned if result_of[k] in joint.totals}
+        joint.assigned = {result_of[k]: i for i, k in assigned}
         graph, bumped, assigned = joint.graph, [], [(i, k) for i, k in assigned if result_of[k] not in joint.totals]
     return Trace(
         graph,

@@ -70,8 +70,10 @@ FORMULAS = [
     "F.cross_entropy({a}, {b}.detach().round().argmax(1), reduction='none') + {b}",
     "{a}.index_add(0, torch.arange(4, device={a}.device) // 2, {b})",
     "checkpoint(lambda u, v: (u * v).sin(), {a}, {b}, use_reentrant=False)",
+    "{a}.clone()", "{a} * 1", "{a}[1].sin() * {b}",
 ]  # fmt: skip
 PAIRS = ["Pair.apply({a})", "torch.stack([{a}, {b}]).sin().unbind()"]
+UPDATES = ["{a}.mul_(2)", "{a}.relu_()", "{a}[1].add_({a}[0])"]
 
 
 @dataclass
@@ -86,6 +88,9 @@ def random_program(rng):
     inputs = ["leaf" if i == 0 else rng.choice(["leaf", "computed", "constant"]) for i in range(rng.randint(1, 4))]
     rng.shuffle(inputs)
     names, lines = [f"x{i}" for i in range(len(inputs))], []
+    for name, kind in zip(names, inputs):
+        if kind == "computed" and rng.random() < 0.3:
+            lines.append(f"    {rng.choice(UPDATES).format(a=name)}")
     for number in range(rng.randint(1, 7)):
         is_pair = rng.random() < 0.1
         formula = rng.choice(PAIRS if is_pair else FORMULAS).format(a=rng.choice(names), b=rng.choice(names))

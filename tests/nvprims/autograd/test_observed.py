@@ -9,7 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function, grad
-from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook, save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import (
+    disable_saved_tensors_hooks,
+    get_gradient_edge,
+    register_multi_grad_hook,
+    save_on_cpu,
+    saved_tensors_hooks,
+)
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -121,6 +127,27 @@ def backward_that_creates_a_graph(f, a, b):
     return grad(a.grad.square().sum(), b)
 
 
+def vmap_around_backward(f, a, b):
+    normed = f(a, b)[1]
+    rows = torch.vmap(lambda v: grad(normed, a, v, create_graph=True)[0])(torch.eye(16).to(a).view(16, 4, 4))
+    return rows, grad(rows.square().sum(), b)
+
+
+def hooks_are_forbidden(f, a, b):
+    with disable_saved_tensors_hooks("none here"):
+        score = f(a * 2, b)[2]
+        with pytest.raises(RuntimeError, match="none here"), save_on_cpu():
+            pass
+    return grad(grad(score, a, create_graph=True)[0].square().sum(), b)
+
+
+def hook_knows_a_parameter(f, a, b):
+    packed = []
+    with saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+        score = f(a, weight := nn.Parameter(b))[2]
+    return any(isinstance(t, nn.Parameter) for t in packed), grad(score, weight)
+
+
 def offloaded(f, a, b):
     with save_on_cpu():
         feature, _, score = f(a, b)
@@ -147,7 +174,7 @@ def checkpointed_with_a_penalty(f, a, b):
         by_gradient_edge, by_backward_with_inputs, hook_outlives_the_tensor, hook_is_added_by_another,
         hook_is_added_further_down, node_prehook, multi_grad_hook, feature_is_updated_afterwards, on_another_thread,
         batched_cotangents, penalty_on_a_feature, hessian, backward_that_creates_a_graph, offloaded, checkpointed,
-        checkpointed_with_a_penalty,
+        checkpointed_with_a_penalty, vmap_around_backward, hooks_are_forbidden, hook_knows_a_parameter,
     ],
 )  # fmt: skip
 def test_results_that_feed_others(way, use, device):
@@ -337,6 +364,71 @@ def penalty(f, a, b):
 def test_a_custom_function_gives_its_own_second_derivative(device):
     agree(Way("jit", "aten"), device, lambda a: scaled(scaled(a * 2, 0.5), 3.0).cos(), penalty)
     assert "__getattribute__" not in vars(type(Function))
+
+
+def test_a_custom_function_whose_state_has_changed_refuses_a_second_derivative(device):
+    class Noisy(Function):
+        factor = 2.0
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.factor = Noisy.factor
+            return x * ctx.factor
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.factor
+
+    a, _ = leaves(device)
+    y = nvprims.jit(lambda a: Noisy.apply(a).sin().sum(), executor="aten")(a)
+    Noisy.factor = 3.0
+    with pytest.raises(RuntimeError, match="computes something else now"):
+        grad(y, a, create_graph=True)
+    Noisy.factor = 2.0
+    torch.testing.assert_close(grad(y, a, create_graph=True)[0], 2 * (2 * a).cos())
+
+
+@pytest.mark.parametrize("name", ["jit", "backend"])
+@pytest.mark.parametrize(
+    "fn", [lambda h: h.mul_(2).sin(), lambda h: F.silu(h, True).sin(), lambda h: h.tanh_(), lambda h: h.relu_() @ h]
+)
+def test_a_second_derivative_goes_through_an_updated_argument(name, fn, device):
+    def use(f, a, b):
+        total = f(h := a * 2).sin().sum()
+        return grad(grad(total, a, create_graph=True)[0].square().sum(), [a, h])
+
+    agree(Way(name, "aten"), device, fn, use)
+
+
+def test_some_results_go_backward_though_a_buffer_was_updated(device):
+    def fn(a, b, average):
+        first = (a * (average * 2 + a)).sin()
+        average.add_(1)
+        return first, a.round() + b
+
+    agree(Way("jit", "aten"), device, fn, lambda f, a, b: grad(f(a, b, b.detach().clone())[1].sum(), [a, b]))
+
+
+def test_a_second_derivative_sees_a_float_that_changes_as_it_was(device):
+    def fn(a, average, rate):
+        with torch.no_grad():
+            shifted = torch.add(a, a.cos(), alpha=rate)
+            average.lerp_(a, rate)
+        return (a * shifted + average).sin()
+
+    def use(f, a, b):
+        average = b.detach().clone()
+        return [penalty(lambda a, rate=rate: f(a, average, rate), a, b) for rate in (0.1, 0.2, 0.3, 0.4)], average
+
+    agree(Way("backend", "aten"), device, fn, use)
+
+
+def test_a_checkpoint_is_computed_again_alike_after_sizes_have_become_symbolic(device):
+    def use(f, a, b):
+        batches = [torch.randn(rows, 4).to(b).requires_grad_() for rows in (2, 64, 5)]
+        return grad(sum(checkpoint(f, x, b, use_reentrant=False).sum() for x in batches), b)
+
+    agree(Way("jit", "aten"), device, lambda x, w: ((x @ w).softmax(0) * x.sum(1, keepdim=True).exp()).sin() @ w, use)
 
 
 class Exp(Function):
