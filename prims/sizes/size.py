@@ -277,6 +277,8 @@ def _floor_divide(a: Any, b: Any) -> Any:
         return -floor_divide(b - 1 - a, b)
     if (common := gcd(*divisor.values(), *(c for m, c in dividend.items() if m))) > 1:
         return floor_divide(like({m: c // common for m, c in dividend.items() if c // common}), b // common)
+    if type(b) is int and (carry := dividend.get((), 0) // b):  # so a convolution's `(n - 1) // 2 + 1` is one atom
+        return floor_divide(a - carry * b, b) + carry
     return _quotient_atom(a, b)
 
 

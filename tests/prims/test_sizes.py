@@ -59,3 +59,9 @@ def test_a_float_stays_symbolic_until_it_is_read():
     scale = 1 / (symbols.sizes[0] - 1) ** 0.5
     assert evaluator(1, repr(scale))(10) == 1 / 3 and not symbols.guards
     assert float(scale) == 1 / 3**0.5 and not evaluator(1, " and ".join(symbols.guards))(10)
+
+
+def test_the_size_after_a_strided_convolution_is_one_term():
+    (n,) = Symbols([37]).sizes
+    halved = (n + 2 - 3) // 2 + 1
+    assert len(halved.terms) == 1 and repr(halved) == repr((n + 5) // 2 - 2) and halved.value == 19
