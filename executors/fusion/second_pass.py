@@ -13,6 +13,7 @@ from prims.prim import Kind
 from prims.sizes import hint
 
 _HIDDEN_OPERATIONS = 24  # for each element, that a kernel can add while it waits for memory
+_FEW_BYTES = 2**14  # moving these takes no time that would pay for fusing again
 _SHORTEST_RUN = 4  # elements; up to this many are read as windows, in whatever order
 
 
@@ -33,6 +34,8 @@ def _cheaper_to_recompute(stage: Stage, home: Group, readers: dict[Node, set[Gro
     if len(_orders(stage)) > 1 and any(other.reduced for group in others for other in group.stages):
         return False  # a reduction would then read in two orders
     storing = hint(stage.node.nbytes) * (1 + len(others))
+    if storing < _FEW_BYTES and not alone:
+        return False
     if alone:  # its kernel would go too
         storing += sum(read.nbytes for read in stage.reads)
     recomputing = sum(read.nbytes * len(others - readers[read.buffer]) for read in stage.reads)

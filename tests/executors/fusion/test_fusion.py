@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,13 +7,14 @@ import torch.nn.functional as F
 
 import nvprims
 from executors.cuda.expressions import EXPRESSIONS
-from executors.driver import autotune
+from executors.driver import autotune, plan
 from executors.driver.compile import compile_graph
 from executors.driver.generated import compile_generated
 from executors.options import Options
 from executors.runtime.emulator.target import emulator_target
 from executors.target import BuildError
 from refs.tracing.tracer import Tracer
+from tests.benchmarks.compile_time import recurrence
 
 pytestmark = pytest.mark.gpu
 
@@ -454,3 +456,10 @@ def test_partial_results_merge_where_their_count_is_that_of_a_cats_rows(run, red
         return torch.cat([total + a, total * b])
 
     run(fn, torch.randint(-3, 4, (2048, 256)).float(), torch.randn(rows, 256), torch.randn(rows, 256))
+
+
+def test_a_few_bytes_are_not_worth_fusing_again(device, executor, monkeypatch):
+    monkeypatch.setattr(plan, "choose_materialized", choose := Mock(wraps=plan.choose_materialized))
+    x, y = (torch.ones(16, 512, device=device, requires_grad=True) for _ in range(2))
+    report = nvprims.explain(recurrence(60), x, y, executor=executor)
+    assert report.forward.kernels and report.backward.kernels and choose.call_count == 2
