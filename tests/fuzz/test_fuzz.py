@@ -15,7 +15,7 @@ def test_random_programs_agree_with_eager(program, way, forcing, device, executo
     check(program, way, forcing, device, executor)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 10499])  # which raises a sum's rounding to a high power
 def test_random_programs_agree_with_eager_as_their_shapes_change(seed, device, executor):
     check_seed(seed, device, executor)
 

@@ -154,6 +154,16 @@ template <int LANES, int THREADS, class... A> NV_DEVICE void combine_row(unsigne
   }
 }
 
+// Merges COUNT accumulators that lie STEP apart, in pairs: a long chain would be slower, and round more often.
+template <int COUNT, int STEP, class A> NV_DEVICE A merged_in_pairs(const A* first) {
+  if constexpr (COUNT == 1) return *first;
+  else {
+    A total = merged_in_pairs<COUNT / 2, STEP>(first);
+    total.merge(merged_in_pairs<COUNT - COUNT / 2, STEP>(first + COUNT / 2 * STEP));
+    return total;
+  }
+}
+
 // Combines the COUNT threads that lie STRIDE apart, and leaves `scratch` free.
 template <int COUNT, int STRIDE, class A> NV_DEVICE void combine_strided(unsigned char* scratch, A& mine) {
   if constexpr (COUNT > 1) {
@@ -161,18 +171,13 @@ template <int COUNT, int STRIDE, class A> NV_DEVICE void combine_strided(unsigne
     all[threadIdx.x] = mine;
     sync_block();
     constexpr int FIRST = COUNT > 8 ? COUNT / 8 : 1;  // a long column is first folded to this many
+    static_assert(COUNT % FIRST == 0);
     const unsigned column = threadIdx.x % STRIDE, rank = threadIdx.x / STRIDE;
     if constexpr (FIRST > 1) {
-      if (rank < FIRST) {
-#pragma unroll
-        for (int i = FIRST; i < COUNT; i += FIRST) mine.merge(all[threadIdx.x + i * STRIDE]);
-        all[threadIdx.x] = mine;
-      }
+      if (rank < FIRST) all[threadIdx.x] = merged_in_pairs<COUNT / FIRST, FIRST * STRIDE>(all + threadIdx.x);
       sync_block();
     }
-    mine = all[column];
-#pragma unroll
-    for (int i = 1; i < (FIRST > 1 ? FIRST : COUNT); ++i) mine.merge(all[column + i * STRIDE]);
+    mine = merged_in_pairs<(FIRST > 1 ? FIRST : COUNT), STRIDE>(all + column);
     sync_block();
   }
 }
