@@ -68,7 +68,7 @@ def cast(op: str, text: str, source: torch.dtype, target: torch.dtype) -> str:
         if source.is_floating_point and category(target) == "i" and target.itemsize < 4:
             text = f"(long long){text}"
         text = f"({REGISTER[target]}){text}"
-    return text if op == "demote" or source is target else rounded(text, target)
+    return text if op == "demote" or source in (target, torch.bool) else rounded(text, target)
 
 
 def expression(op: str, operands: list[str], source: torch.dtype, result: torch.dtype) -> str:
