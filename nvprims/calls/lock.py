@@ -10,6 +10,7 @@ from typing import Any
 from nvprims import torch_hooks
 
 _PATIENCE = 20.0  # seconds that a fork waits for a compile, which may itself be waiting for the forking thread
+_MANY_OBJECTS = 20_000
 
 _lock: Any = threading.RLock()
 _paused_by: list[int] = []  # the thread that has switched the collector off, if any has
@@ -28,8 +29,17 @@ def compiling() -> Iterator[None]:
             yield
         finally:
             if pauses:
+                young = gc.get_count()[0]
                 gc.enable()
                 _paused_by.clear()
+                if young > _MANY_OBJECTS:
+                    _collect_what_is_due()
+
+
+def _collect_what_is_due() -> None:
+    """Else the collections that a large compile has earned would stall later calls, each for several steps' time."""
+    gc.collect(1)
+    _ = [[] for _ in range(2 * gc.get_threshold()[0])]  # has Python decide now whether a full one is due
 
 
 def _before_fork() -> None:
