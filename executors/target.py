@@ -1,6 +1,6 @@
 """What the compiler needs from whatever builds and runs its kernels: a GPU, or the emulator."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -50,7 +50,7 @@ class Built:
     local_bytes: int = 0  # a thread's spills and stack
 
 
-class Target(Protocol):
+class Target(Hashable, Protocol):
     device: torch.device
     properties: Properties
     checks_bounds: bool  # whether `declare` is worth calling

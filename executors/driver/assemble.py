@@ -30,7 +30,7 @@ from executors.launching.executable import (
 from executors.runtime import cublas
 from prims.graph import INPUT, PICK, Node, Update
 from prims.prim import Kind, Spec
-from prims.sizes import Symbolic, Symbols, identical, is_symbolic
+from prims.sizes import Symbolic, Symbols, identical
 from refs.tracing.fallback import FALLBACK
 
 _ADDMM = torch.ops.aten.addmm
@@ -51,26 +51,27 @@ def _device(node: Node) -> torch.device | None:
     return node.operands[0].spec.device if node.operands else None
 
 
-def _is_ordinary_product(node: Node) -> bool:
-    """Whether it multiplies two half-precision matrices on a GPU, and at most adds a contiguous row."""
+def _is_ordinary_product(node: Node, device: torch.device) -> bool:
+    """Whether it multiplies two half-precision matrices on the device, and at most adds a contiguous row."""
     if node.prim is not prims.matmul or node.args[0] not in (torch.ops.aten.mm.default, _ADDMM.default):
         return False
     _, (*bias, left, right), keywords = node.args
     adds_row = all(identical((*row.shape, *row.spec.strides), (right.shape[1], 1)) for row in bias)
     unscaled = all(type(factor) in (int, float) and factor == 1 for _, factor in keywords)
-    return adds_row and unscaled and left.dtype in cublas.TYPES and left.spec.device.type == "cuda"
+    return adds_row and unscaled and left.dtype in cublas.TYPES and left.spec.device == device
 
 
-def _varying_products(plan: Plan) -> dict[Node, Varying]:
+def _varying_products(plan: Plan, device: torch.device) -> dict[Node, Varying]:
     """The products that may share cuBLAS's choice of a kernel among their shapes."""
     calls = [step for step in plan.steps if isinstance(step, Node) and step not in plan.reused]
-    sides = {node: (*node.args[1][-2].shape, node.args[1][-1].shape[1]) for node in filter(_is_ordinary_product, calls)}
-    uses = Counter(map(_plain, sides.values()))
-    found = {
-        node: Varying(tuple(map(is_symbolic, each)), uses[_plain(each)], node.spec[0].dtype)
+    operands = {node: node.args[1] for node in calls if _is_ordinary_product(node, device)}
+    sides = {node: _plain((*left.shape, right.shape[1])) for node, (*_, left, right) in operands.items()}
+    uses = Counter(sides.values())
+    return {
+        node: Varying(varies, uses[each], node.spec[0].dtype, has_bias=len(operands[node]) == 3)
         for node, each in sides.items()
+        if any(varies := tuple(type(side) is Formula for side in each))
     }
-    return {node: varying for node, varying in found.items() if any(varying.sides)}
 
 
 class _Assembler:
@@ -85,6 +86,7 @@ class _Assembler:
         self.picks: dict[Node, list[Node]] = defaultdict(list)
         # Results that only go on to another library call, as attention's workspaces do, are passed on untouched.
         self.inspected = {node.root for node in graph.nodes if node.root is not node}
+        self.inspected.update(operand.root for node in varying for operand in node.operands)
         for step in plan.steps:
             if isinstance(step, PlannedLaunch):
                 self.inspected.update(p.source for p in step.source.parameters if p.kind == "pointer")
@@ -103,8 +105,9 @@ class _Assembler:
         return number
 
     def tensor(self, node: Node) -> Tensor:
-        if node.root is node:
-            return Tensor(self.buffer(node))
+        return Tensor(self.buffer(node)) if node.root is node else self.view(node)
+
+    def view(self, node: Node) -> Tensor:
         return Tensor(self.buffer(node.root), _layout(node.spec), _plain(node.spec.offset - node.root.spec.offset))
 
     def argument(self, arg: Any) -> Any:
@@ -141,10 +144,8 @@ class _Assembler:
         operator, *args = node.args
         if total := self.plan.reused.get(node):
             operator, args = ACCUMULATING[operator], [args[0], (*args[1], ("out", total))]
-        elif node in self.varying:
-            args = [args[0], ()]  # its factors are 1
         picks = [[pick for pick in self.picks[node] if pick.args[1] == i] for i in range(len(node.spec))]
-        arguments = self.argument(tuple(args))
+        arguments = (tuple(map(self.view, args[0])), ()) if node in self.varying else self.argument(tuple(args))
         results = tuple(self.new_buffer(*nodes) if nodes else None for nodes in picks)
         layouts = tuple(_layout(nodes[0].spec) if nodes else None for nodes in picks)
         call = Call(node.prim.name, str(operator), arguments, results, layouts, _device(node), self.varying.get(node))
@@ -180,12 +181,12 @@ class _Assembler:
         return tuple(steps)
 
 
-def assemble(plan: Plan, symbols: Symbols | None = None, as_eager: bool = False) -> Executable:
+def assemble(plan: Plan, symbols: Symbols | None = None, multiplies_on: torch.device | None = None) -> Executable:
     """`symbols` are those that the plan was made in, whose guards become the executable's.
 
-    `as_eager` has each product run by the kernel that eager would use.
+    On the device `multiplies_on`, products of varying sides need not run by the kernels that eager would use.
     """
-    assembler = _Assembler(plan, _varying_products(plan) if symbols and not as_eager else {})
+    assembler = _Assembler(plan, _varying_products(plan, multiplies_on) if symbols and multiplies_on else {})
     for step in plan.steps:
         assembler.add(step)
     outputs = tuple(map(assembler.tensor, plan.graph.outputs))

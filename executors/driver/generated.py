@@ -21,6 +21,7 @@ from executors.driver.plan import make_plan
 from executors.driver.reuse import reuse_buffers
 from executors.launching.executable import Executable, KernelCode
 from executors.launching.launcher import Launcher, build_launcher
+from executors.launching.varying_products import shares_kernels
 from executors.options import Options
 from executors.program import Fallback, Program
 from executors.target import BuildError, Target
@@ -81,7 +82,8 @@ def plan_graph(
             symbols = graph.symbols and Symbols(graph.symbols.values)
             own = _in_symbols(graph, symbols) if symbols else graph
             planned = make_plan(own, options, target.device, target.properties, misaligned, chooser)
-            return assemble(reuse_buffers(planned), symbols, as_eager=options.numerics == "eager")
+            shares = options.numerics != "eager" and shares_kernels(target)
+            return assemble(reuse_buffers(planned), symbols, target.device if shares else None)
 
     if not options.persistent:
         return plan()

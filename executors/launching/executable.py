@@ -73,11 +73,15 @@ class Launch(NamedTuple):
 
 
 class Varying(NamedTuple):
-    """Of a product of an m × k and a k × n matrix: which of m, k and n are symbolic, and how many like it a run has."""
+    """Of a product of an m × k and a k × n matrix: which of m, k and n are symbolic, and how many like it a run has.
+
+    Its call has no keywords, and gives each operand as a view. A bias is one contiguous row.
+    """
 
     sides: tuple[bool, ...]
     uses: int
     dtype: torch.dtype
+    has_bias: bool
 
 
 class Call(NamedTuple):

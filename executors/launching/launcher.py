@@ -22,11 +22,19 @@ from executors.launching.executable import (
     Seed,
     Step,
     Tensor,
+    Varying,
 )
 from executors.launching.varying_products import varying_product
 from executors.program import Run
 from executors.target import Target
-from executors.torch_hooks import address_of, owns_its_memory_alone, plain_calls, quickest_call, reinterpret
+from executors.torch_hooks import (
+    address_of,
+    matmul_is_ordinary,
+    owns_its_memory_alone,
+    plain_calls,
+    quickest_call,
+    reinterpret,
+)
 from prims.layout import Shape, same_strides
 from prims.library import flatten
 from prims.prim import PRIMS, Kind
@@ -109,6 +117,8 @@ class _Function:
                 return self.allocate(step)
             case Launch():
                 return self.launch(step)
+            case Call(varying=Varying() as varying):
+                return [f"if not ordinary or ({self.product(step, varying)}) is None: {self.call(step)}"]
             case Call():
                 return [self.call(step)]
             case Conform(buffer, (shape, strides, _)):
@@ -140,6 +150,17 @@ class _Function:
             return [line]
         return [f"declare([{', '.join(f't{a.buffer}' for a in step.arguments if type(a) is Pointer)}])", line]
 
+    def product(self, step: Call, varying: Varying) -> str:
+        *bias, left, right = step.args[0]
+        layouts = self.show((*left.view.shape, *left.view.strides, *right.view.shape, *right.view.strides))
+        addresses = [
+            f"address(t{each.buffer})"
+            + (f" + {varying.dtype.itemsize} * {self.show(each.shift)}" if each.shift else "")
+            for each in (left, right, *bias)
+        ]
+        multiply = self.constant(varying_product(varying, self.target))
+        return f"t{step.results[0]} := {multiply}({layouts}, {', '.join([*addresses, '0'][:3])}, stream)"
+
     def call(self, step: Call) -> str:
         prim = PRIMS[step.prim]
         if step.operator is None:
@@ -150,10 +171,7 @@ class _Function:
         else:
             hidden, (args, keywords) = not op.is_view, step.args
             given = [*(self.show(a, hidden) for a in args), *(f"{k}={self.show(a, hidden)}" for k, a in keywords)]
-            function = quickest_call(op)
-            if step.varying:
-                function = varying_product(step.varying, self.target, function)
-            text = f"{self.constant(function)}({', '.join(given)})"
+            text = f"{self.constant(quickest_call(op))}({', '.join(given)})"
             returns = [str(result.type) for result in op._schema.returns]
             if returns == ["Tensor"]:
                 return text if step.results[0] is None else f"t{step.results[0]} = {text}"
@@ -179,7 +197,9 @@ def build_launcher(
     body.append(f"results = [{', '.join(map(function.show, executable.outputs))}]")
     if any(isinstance(step, (Call, Copy)) for step in steps) or any(output.view for output in executable.outputs):
         body = _inside(function.constant(plain_calls), body)
-    if kernels and target.device.type == "cuda" and torch.cuda.device_count() > 1:
+    multiplies = any(isinstance(step, Call) and step.varying for step in steps)
+    launches = multiplies or bool(kernels)
+    if launches and target.device.type == "cuda" and torch.cuda.device_count() > 1:
         body = _inside(function.constant(lambda: torch.cuda.device(target.device)), body)
     lines = [
         "def run(inputs, out=None, sizes=()):",
@@ -188,7 +208,8 @@ def build_launcher(
         *(f"{name} = {text}" for text, name in function.formulas.items()),
         f"[{', '.join(f't{i}' for i in range(executable.inputs))}] = inputs",
         "inputs.clear()",
-        *(["stream = current_stream()"] if kernels else []),
+        *(["stream = current_stream()"] if launches else []),
+        *([f"ordinary = {function.constant(matmul_is_ordinary)}()"] if multiplies else []),
         *body,
         f"return results if out is None else {function.constant(_deliver)}(results, out)",
     ]

@@ -8,7 +8,6 @@ kernel a shape gets does not depend on earlier calls.
 from collections.abc import Callable
 from functools import lru_cache
 from math import prod
-from typing import Any
 
 import torch
 
@@ -18,18 +17,23 @@ from executors.launching.executable import Varying
 from executors.runtime import cublas
 from executors.runtime.cublas import Matrix, Multiplier, Product
 from executors.target import Target
-from executors.torch_hooks import address_of, matmul_is_ordinary
+from executors.torch_hooks import address_of
 
 # The multiply-adds, for each multiprocessor, that rounding may add to all of a run's products of one shape. An H100
 # does so many in a fifth of a millisecond.
 _SLACK = 5e8
 _LEAST_STEP = 16
 _ALIGNED = cublas.ALIGNMENT // 2  # elements. The kernels for less round before they add a bias
-_LEAST_CAPABILITY = (9, 0)  # of the GPUs for which cuBLAS has so many kernels
+
+Layouts = tuple[int, ...]  # the shape and then the strides, of the left operand and then of the right
 
 
-def _matrix(tensor: torch.Tensor) -> Matrix:
-    (rows, columns), (down, across) = tensor.shape, tensor.stride()
+def shares_kernels(target: Target) -> bool:
+    """The cost of a choice is known only for the family of kernels that cuBLAS has from the H100 on."""
+    return target.device.type == "cuda" and target.properties.capability >= (9, 0)
+
+
+def _matrix(rows: int, columns: int, down: int, across: int) -> Matrix:
     matrix = Matrix(rows, columns, down, False) if across == 1 else Matrix(columns, rows, across, True)
     is_plain = 1 in (down, across) and matrix.lines > 1 and matrix.step >= matrix.length > 0
     if not is_plain or matrix.length % _ALIGNED or matrix.step % _ALIGNED:
@@ -50,39 +54,32 @@ def rounded(product: Product, varying: Varying, multiprocessors: int) -> Product
     return product._replace(left=_dense(m, k, product.left.transposed), right=_dense(k, n, product.right.transposed))
 
 
-def _multiplier(varying: Varying, target: Target, operands: tuple[torch.Tensor, ...]) -> Multiplier | None:
-    *bias, left, right = operands
+def _multiplier(varying: Varying, target: Target, layouts: Layouts) -> Multiplier | None:
     try:
-        product, index = Product(_matrix(left), _matrix(right), left.dtype, bool(bias)), target.device.index
+        left, right, index = _matrix(*layouts[:4]), _matrix(*layouts[4:]), target.device.index
         if right.shape[1] % _ALIGNED:
             raise cublas.Refused("the result's rows are not aligned")
+        product = Product(left, right, varying.dtype, varying.has_bias)
         choice = cublas.choose_kernel(rounded(product, varying, target.properties.multiprocessors), index)
         return Multiplier(product, index, choice)
     except cublas.Refused as refusal:
-        events.log.debug("PyTorch multiplies %s by %s: %s", left.shape, right.shape, refusal)
+        events.log.debug("PyTorch multiplies the matrices of layouts %s: %s", layouts, refusal)
         return None
 
 
 @lru_cache(maxsize=64)
-def varying_product(varying: Varying, target: Target, plain: Any) -> Callable[..., torch.Tensor]:
-    """A function in the place of `plain`, which is `torch.mm`, or `torch.addmm` with a contiguous row to add."""
-    if target.properties.capability < _LEAST_CAPABILITY:
-        return plain
-    empty, current_stream, dtype = target.empty, target.stream, varying.dtype
-    multipliers = BoundedCache(2048)  # by the operands' layouts; None where PyTorch has to compute it
+def varying_product(varying: Varying, target: Target) -> Callable[[Layouts, int, int, int, int], torch.Tensor | None]:
+    """The function takes the operands' addresses, and 0 for no bias. It gives None where PyTorch has to compute."""
+    empty, dtype, multipliers = target.empty, varying.dtype, BoundedCache(2048)
 
-    def multiply(*operands: torch.Tensor) -> torch.Tensor:
-        left, right = operands[-2:]
-        key = (left.shape, right.shape, left.stride(), right.stride())
-        if (multiplier := multipliers.get(key, key)) is key:
-            multiplier = multipliers.store(key, _multiplier(varying, target, operands))
-        a, b, bias = address_of(left), address_of(right), address_of(operands[0]) if len(operands) == 3 else 0
-        if multiplier is None or (a | b | bias) % cublas.ALIGNMENT or not matmul_is_ordinary():
-            return plain(*operands)
-        columns, nbytes = key[1][1], multiplier.workspace_bytes
-        result = empty((key[0][0], columns), (columns, 1), dtype)
+    def multiply(layouts: Layouts, left: int, right: int, bias: int, stream: int) -> torch.Tensor | None:
+        if (multiplier := multipliers.get(layouts, layouts)) is layouts:
+            multiplier = multipliers.store(layouts, _multiplier(varying, target, layouts))
+        if multiplier is None or (left | right | bias) % cublas.ALIGNMENT:
+            return None
+        columns, nbytes = layouts[5], multiplier.workspace_bytes
+        result = empty((layouts[0], columns), (columns, 1), dtype)
         workspace = empty((nbytes,), (1,), torch.uint8) if nbytes else result
-        launched = multiplier.run(a, b, bias, address_of(result), address_of(workspace), current_stream())
-        return result if launched else plain(*operands)
+        return result if multiplier.run(left, right, bias, address_of(result), address_of(workspace), stream) else None
 
     return multiply

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import prims
 from executors.driver.aten import evaluate
 from executors.driver.compile import compile_graph
 from executors.options import Options
@@ -133,7 +134,8 @@ class Backward:
         graph = replace(variant.graph, donated=tuple(i for i, k in enumerate(reads) if k in self._private))
         odd = [*(k in self._misaligned for k in reads), *(layout[1] for layout in layouts if layout)]
         program = compile_graph(graph, self._options, [i for i, is_odd in enumerate(odd) if is_odd], note=self._note)
-        in_kernels = {operand for node in graph.nodes if not is_call(node) for operand in node.operands}
+        by_address = (node for node in graph.nodes if not is_call(node) or (self._sized and node.prim is prims.matmul))
+        in_kernels = {operand for node in by_address for operand in node.operands}
         unchecked = [i for i, k in enumerate(reads) if k in self._from_library and graph.inputs[i] in in_kernels]
         specs = with_values([graph.inputs[i].spec for i in unchecked], self._graph.symbols)
         return variant._replace(program=program, unchecked=unchecked, specs=specs)

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY, Mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from executors.runtime import cublas
 from executors.runtime.cublas import Matrix, Product
 from executors.runtime.gpu import gpu_target
 
-ROWS = Varying((True, False, False), uses=1, dtype=torch.bfloat16)
+ROWS = Varying((True, False, False), uses=1, dtype=torch.bfloat16, has_bias=False)
 
 
 def linear_layer(rows, inputs, outputs):
@@ -34,6 +35,21 @@ def test_rounding_is_finer_the_more_work_it_would_add():
         return len({rounded(linear_layer(n, width, width), ROWS._replace(uses=uses), 132) for n in range(4097, 8193)})
 
     assert 2 == count(512, 1) < count(8192, 1) < count(8192, 8)
+
+
+def test_the_launcher_gives_layouts_and_addresses_and_falls_back(device, executor, monkeypatch):
+    x, weight, bias = (torch.randn(shape, device=device).half() for shape in [(40, 32), (24, 16), (32,)])
+    torch._dynamo.mark_dynamic(x, 0)
+    multiply = Mock(return_value=None)
+    monkeypatch.setattr("executors.driver.generated.shares_kernels", lambda target: True)
+    monkeypatch.setattr("executors.launching.launcher.varying_product", lambda varying, target: multiply)
+
+    def fn(x):
+        return F.linear(x[:, 16:], weight, bias[8:])
+
+    torch.testing.assert_close(nvprims.jit(fn, executor=executor)(x), fn(x))
+    addresses = x[:, 16:].data_ptr(), weight.data_ptr(), bias[8:].data_ptr()
+    multiply.assert_called_once_with((40, 16, 32, 1, 16, 24, 1, 16), *addresses, ANY)
 
 
 @pytest.fixture
@@ -60,22 +76,21 @@ def random_matrix(rng, rows, columns, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_any_layout_is_as_accurate_as_eager(dtype, launched):
-    rng = random.Random(0)
+    rng, target = random.Random(0), gpu_target(0)
     for _ in range(600):
         m, k, n = (
             rng.choice([rng.randrange(1, 300), *(8 * rng.randrange(1, n) for n in (9, 400, 999))]) for _ in "mkn"
         )
         bias = [torch.randn(n, device="cuda").to(dtype)] * rng.randrange(2)
-        operands = (*bias, random_matrix(rng, m, k, dtype), random_matrix(rng, k, n, dtype))
-        plain, varying = torch.addmm if bias else torch.mm, Varying(tuple(rng.random() < 0.6 for _ in "mkn"), 1, dtype)
-        got, exact = varying_product(varying, gpu_target(0), plain)(*operands), plain(*(t.double() for t in operands))
-        assert got.is_contiguous() and got.dtype is dtype
-        assert (got - exact).norm() <= 1.1 * (plain(*operands) - exact).norm(), (
-            m,
-            k,
-            n,
-            [t.stride() for t in operands],
-        )
+        left, right = random_matrix(rng, m, k, dtype), random_matrix(rng, k, n, dtype)
+        varying = Varying(tuple(rng.random() < 0.6 for _ in "mkn"), 1, dtype, bool(bias))
+        layouts = (m, k, *left.stride(), k, n, *right.stride())
+        addresses = left.data_ptr(), right.data_ptr(), bias[0].data_ptr() if bias else 0
+        if (got := varying_product(varying, target)(layouts, *addresses, target.stream())) is not None:
+            plain = torch.addmm if bias else torch.mm
+            eager, exact = plain(*bias, left, right), plain(*(t.double() for t in (*bias, left, right)))
+            assert got.is_contiguous() and got.dtype is dtype
+            assert (got - exact).norm() <= 1.1 * (eager - exact).norm(), layouts
     assert len(launched) > 150 and all(launched)
 
 
