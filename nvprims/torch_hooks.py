@@ -1,6 +1,7 @@
 """The private parts of torch that this package needs."""
 
 import functools
+import operator
 import inspect
 import os
 import sys
@@ -492,7 +493,7 @@ def interception(own_modes: int = 0) -> str | None:
         return "a torch.func transform or forward-mode differentiation"
     if torch._C._get_tracing_state() is not None or torch.compiler.is_exporting():
         return "export"
-    if count_modes() > own_modes or not all(type(mode) is torch.device for mode in function_modes()):
+    if count_modes() > own_modes or (any_function_mode() and set(map(type, function_modes())) - {torch.device}):
         return "a torch function or dispatch mode"
     return None
 
@@ -566,7 +567,6 @@ _MODE_KEYS = _C._TorchDispatchModeKey
 storage_of = _C.TensorBase.untyped_storage  # torch's own, whatever is patched onto Tensor
 alias_of = _C.TensorBase.detach
 is_zero_tensor = _C.TensorBase._is_zerotensor
-bump_versions = _C._increment_version
 count_modes = _C._len_torch_dispatch_stack
 mode_at = _C._get_dispatch_stack_at
 push_mode = _C._push_on_torch_dispatch_stack
@@ -589,7 +589,7 @@ push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
 forward_mode_is_on = _C._is_fwd_grad_enabled  # applying a Function turns it off
 forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
-version_of = _C.TensorBase._version.__get__
+version_of = operator.attrgetter("_version")
 
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 

@@ -5,12 +5,13 @@ many nodes. Here each tensor is checked only by a backward that reads it, and fr
 Inputs are kept as aliases, so assigning to their `.data` does not change what backward computes again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from nvprims import torch_hooks
+from nvprims.torch_hooks import version_of
 from prims.layout import same_strides
 from prims.prim import Spec
 from refs.tracing.recorder import is_plain
@@ -36,19 +37,26 @@ class Saved:
     def __init__(self, keeping: Keeping, everything: list[Any]) -> None:
         self._keeping, self._spent, self._is_whole = keeping, 0, True
         self._tensors = tensors = [everything[i] for i in keeping.positions]
-        hooks, self._unpack = torch_hooks.saving_hooks(), None
+        if hooks := torch_hooks.saving_hooks():
+            self._pack(*hooks)
+            return
         for k in keeping.aliased:
-            if not (hooks and tensors[k].requires_grad and tensors[k].is_leaf):  # a hook may pass over parameters
+            tensors[k] = tensors[k].detach()
+        self._unpack: Callable[[Any], Any] | None = None
+        self._versions = self._versions_now()
+
+    def _pack(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+        """As in eager, what a hook takes is not checked for changes, and it can tell a parameter."""
+        tensors = self._tensors
+        for k in self._keeping.aliased:
+            if not (tensors[k].requires_grad and tensors[k].is_leaf):
                 tensors[k] = tensors[k].detach()
-        if hooks:  # as in eager, what a hook takes is not checked for changes
-            pack, self._unpack = hooks
-            self._tensors = [(pack(tensor), Spec.of(tensor), tensor.data_ptr() & 15) for tensor in tensors]
-            self._versions: list[int] = []
-        else:
-            self._versions = self._versions_now()
+        self._tensors = [(pack(tensor), Spec.of(tensor), tensor.data_ptr() & 15) for tensor in tensors]
+        self._unpack, self._versions = unpack, []
 
     def _versions_now(self) -> list[int]:
-        return list(map(torch_hooks.version_of, map(self._tensors.__getitem__, self._keeping.versioned)))
+        tensors = self._tensors
+        return [version_of(tensors[k]) for k in self._keeping.versioned]
 
     def is_freed(self, k: int) -> bool:
         return self._tensors[k] is FREED
@@ -63,11 +71,11 @@ class Saved:
                 "the first backward. Specify retain_graph=True there."
             )
         for k in wanted:
-            if k in versions and torch_hooks.version_of(tensors[k]) != versions[k]:
+            if k in versions and version_of(tensors[k]) != versions[k]:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
                     f"a compiled function saved a {tensors[k].dtype} tensor of shape {list(tensors[k].shape)} at "
-                    f"version {versions[k]}, and it is at version {torch_hooks.version_of(tensors[k])}"
+                    f"version {versions[k]}, and it is at version {version_of(tensors[k])}"
                 )
 
     def take(self, wanted: Sequence[int], unpacked: dict[int, torch.Tensor]) -> list[torch.Tensor]:
