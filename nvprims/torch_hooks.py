@@ -1,8 +1,8 @@
 """The private parts of torch that this package needs."""
 
 import functools
-import operator
 import inspect
+import operator
 import os
 import sys
 import traceback

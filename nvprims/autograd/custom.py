@@ -6,6 +6,7 @@ it looks up `forward` each time. So while any thread traces, that lookup gives t
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import torch
 from torch.autograd.function import FunctionMeta
 
 from nvprims import torch_hooks
+from prims.graph import Node
 
 
 class Application(NamedTuple):
@@ -24,6 +26,29 @@ class Application(NamedTuple):
     args: tuple
     kwargs: dict[str, Any]
     autocast: list[tuple[str, torch.dtype]]  # the devices on which it is on
+
+
+class RealTensors:
+    """Those that a trace's custom Functions have used. In the replay of any call, they reach the same ones."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], Node]] = {}
+        self._given: set[int] = set()
+
+    def note_use(self, tensor: torch.Tensor, node: Node) -> None:
+        self._inputs[id(tensor)] = weakref.ref(tensor), node
+
+    def note_arguments(self, tensors: list[torch.Tensor]) -> None:
+        self._given.update(map(id, tensors))
+
+    def input_for(self, tensor: torch.Tensor) -> Node | None:
+        reference, node = self._inputs.get(id(tensor), (None, None))
+        return node if reference and reference() is tensor else None
+
+    @property
+    def are_all_arguments(self) -> bool:
+        """False if one was reached otherwise, as a global or a module's buffer is."""
+        return self._given.issuperset(self._inputs)
 
 
 class _Thread(threading.local):

@@ -17,7 +17,7 @@ from nvprims.autograd.backward import of_result
 from nvprims.autograd.joint import Derivation, Joint
 from nvprims.autograd.replay import FIRST_ORDER, Diverged, Graft, OnProxies, OnTensors, Retracer, is_first_order, play
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import Tape
+from nvprims.autograd.tape import Call, Tape
 from prims.graph import INPUT, Graph, Node, ancestors
 from prims.prim import Spec
 from refs.core.value import Untraceable
@@ -73,8 +73,14 @@ class Replayer:
     lost: set[Node]  # what a derivative may read and a call cannot keep: the old values of updated inputs
 
     @property
-    def is_possible(self) -> bool:
-        return not (self.lost or self.tape.obstacle)
+    def obstacle_to_eager_run(self) -> str | None:
+        if self.lost:
+            return "it needs the old value of an argument that it updates"
+        if any(isinstance(step, Call) and step.custom and step.draws for step in self.tape.steps):
+            return "a custom Function draws random numbers"
+        if self.tape.real_tensors and not self.tape.real_tensors.are_all_arguments:
+            return "a custom Function uses a tensor that it is not given"
+        return self.tape.obstacle
 
     def trace(self, request: Request) -> TracedBackward:
         if request.create_graph and any(map(is_first_order, self.tape.steps)):
@@ -118,7 +124,7 @@ class Replayer:
             recorder.in_backward = True
             gradients = self._differentiate(results, leaves, seeds, request)
         if recorder.inputs:
-            raise Untraceable("a custom Function uses a tensor that it is not given")
+            raise Untraceable("it uses a tensor that is not on the tape, such as a custom Function's literal")
         return gradients, results, cotangents
 
     def _differentiate(
@@ -191,8 +197,8 @@ class Replayer:
         sizes: Sizes,
     ) -> dict[int, Any]:
         """For what cannot be traced or has to be seen: a formula that reads data, `vmap`, a tensor subclass, a mode."""
-        if self.lost:
-            raise Untraceable("it needs the old value of an argument that it updates")
+        if obstacle := self.obstacle_to_eager_run:
+            raise Untraceable(obstacle)
         player = OnTensors({node: saved[k] for node, k in self.available.items() if k in saved}, sizes)
 
         def history(key: int | None) -> Any:

@@ -47,7 +47,7 @@ class AutogradFunction:
         forward, kept, available = _with_needs(joint, halves, needs, draws)
         self._outputs, self._bumped = joint.outputs, joint.bumped
         self._find_shared_outputs(forward)
-        self._wiring = wiring_of(joint, needs.revisited)
+        self._wiring = wiring_of(joint, needs)
         self._keeping = _keeping(joint, halves, forward, kept)
         odd = {k for k, i in enumerate(self._keeping.positions) if i in misaligned}
 

@@ -130,6 +130,9 @@ class Derivation:
         )
         if not all(any(by >> j & 1 for by in self._reached_by.values()) for j in range(len(self._results))):
             raise Untraceable("a result requires a gradient, but no input gets one from it")
+        nonlinearities = self._nonlinearities()
+        if nonlinearities and self._tape.obstacle:
+            raise Untraceable(f"backward could not start from only some of the results: {self._tape.obstacle}")
         reached_by = {i if positions is None else positions[i]: self._reached_by[i] for i in self.gradients}
         return Joint(
             graph,
@@ -139,7 +142,7 @@ class Derivation:
             reached_by=reached_by,
             groups=self.flow.groups,
             totals=self._totals,
-            nonlinearities=self._nonlinearities(),
+            nonlinearities=nonlinearities,
             tape=self._tape,
         )
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nvprims.autograd.backward import of_result
 from nvprims.autograd.flow import Group, bits
 from nvprims.autograd.joint import Joint, Nonlinearity
+from nvprims.autograd.needs import Needs
 
 
 class NodeLayout(NamedTuple):
@@ -36,12 +37,14 @@ class Wiring(NamedTuple):
     reached_by: dict[int, int]  # for each input that gets a gradient, the set of results that reach it
     assigned: dict[int, int]  # the input that a result is copied into
     assigned_feeders: dict[int, int]  # those of them that the call has to copy itself, before they feed another
+    unlinked: list[int]  # the inputs that get no gradient, though a custom Function's may depend on them
     revisits: bool  # whether a second derivative goes through a result
     nonlinearities: list[Nonlinearity]
     cuts_by_replay: bool  # whether the usual backward may be unable to stop at a result
 
 
-def wiring_of(joint: Joint, revisited: Collection[int]) -> Wiring:
+def wiring_of(joint: Joint, needs: Needs) -> Wiring:
+    revisited = needs.revisited
     assigned_feeders = {j: i for j, i in joint.assigned.items() if j in joint.totals}
     if joint.arrive_together and not assigned_feeders:
         results = tuple(range(len(joint.differentiable)))
@@ -56,10 +59,18 @@ def wiring_of(joint: Joint, revisited: Collection[int]) -> Wiring:
         joint.reached_by,
         joint.assigned,
         assigned_feeders,
+        _unlinked(joint, needs),
         bool(revisited),
         joint.nonlinearities,
         cuts_by_replay=bool(joint.nonlinearities) or has_complex_totals,
     )
+
+
+def _unlinked(joint: Joint, needs: Needs) -> list[int]:
+    if joint.tape.real_tensors is None:
+        return []
+    tracked = {start.position for start in joint.tape.starts if start.requires_grad}
+    return [i for i in needs.inputs if i in tracked and i not in joint.reached_by]
 
 
 def _lay_out(groups: Sequence[Group], reached_by: Mapping[int, int], revisited: Collection[int]) -> list[NodeLayout]:

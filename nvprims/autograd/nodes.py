@@ -100,6 +100,7 @@ class Call:
         "_feeders",
         "_passes",
         "_updated",
+        "_unlinked",
     )
 
     def __init__(self, wiring: Wiring, backward: Backward, replays: Replays, saved: Saved, sizes: Sizes) -> None:
@@ -114,6 +115,8 @@ class Call:
         such tensors of those that are saved under hooks which drop the data.
         """
         wiring = self.wiring
+        if wiring.unlinked:
+            self._unlinked = {i: histories[i] for i in wiring.unlinked}
         self.keeps_edges = wiring.revisits or not all(map(_is_leaf, map(histories.__getitem__, wiring.reached_by)))
         if not self.keeps_edges:
             return self._make_nodes(outputs, histories)
@@ -191,7 +194,7 @@ class Call:
         is_fused = not is_batched and not interception() and all(map(is_plain, present))
         if (
             torch.is_grad_enabled()
-            or (is_batched and self._replays.replayer.is_possible)
+            or (is_batched and not self._replays.replayer.obstacle_to_eager_run)
             or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts))
         ):
             gradients = self._replay(cotangents, cuts, is_fused, unpacked)
@@ -253,7 +256,8 @@ class Call:
         edges: dict[int, dict[int, torch.Tensor]] = {}
 
         def history_of(key: int) -> torch.Tensor | None:
-            return self._history(key, edges) if key < 0 or wiring.reached_by.get(key, 0) & present else None
+            is_needed = key < 0 or key in wiring.unlinked or wiring.reached_by.get(key, 0) & present
+            return self._history(key, edges) if is_needed else None
 
         if events.listeners:
             events.fell_back(Fallback("all of a backward", "its formulas cannot be traced, or have to be seen"))
@@ -281,6 +285,8 @@ class Call:
 
     def _history(self, key: int, unpacked: dict[int, dict[int, torch.Tensor]]) -> torch.Tensor:
         """A tensor that has the history of an input or a result, and maybe not its value."""
+        if key in self.wiring.unlinked:
+            return self._unlinked[key]
         if (j := of_result(key)) in self.wiring.assigned:  # the user sees that result only as the updated argument
             reference, version = self._updated[j]
             if (argument := reference()) is not None and torch_hooks.version_of(argument) == version:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from nvprims.autograd.custom import RealTensors
 from nvprims.autograd.symbolic import Sizes
 from nvprims.autograd.tape import (
     Call,
@@ -165,7 +166,9 @@ class Retracer(TapeRecorder):
     def __init__(self, tape: Tape) -> None:
         super().__init__(like_eager=True)
         vars(self).update(tape.settings)
-        self._known = dict(tape.known)
+        self._known, self._real_tensors = dict(tape.known), tape.real_tensors or RealTensors()
+        self._has_functions = tape.real_tensors is not None
+        self._begun: dict[Node | None, Proxy] = {}
         self._expected: deque[Node] | None = None
         self._inputs_by_storage: dict[int, Storage] = {}
         with torch.enable_grad():
@@ -179,7 +182,16 @@ class Retracer(TapeRecorder):
         value = Traced(node, storage if storage_bytes else Storage(node))
         proxy, leaf = stand_in(self._examples[requires_grad], value)
         self.start(proxy, None)
+        self._begun[node] = proxy
         return proxy, leaf
+
+    def proxy(self, tensor: torch.Tensor) -> Proxy:
+        """A real tensor stands for the input that it was when the tape was written."""
+        if type(tensor) is Proxy or not self._has_functions:
+            return super().proxy(tensor)
+        if (proxy := self._begun.get(self._real_tensors.input_for(tensor))) is None:
+            raise Diverged
+        return proxy
 
     def add(self, prim: Prim, args: tuple) -> Node:
         if self._expected is None or not is_unique(prim):
@@ -206,14 +218,16 @@ class Retracer(TapeRecorder):
 
 class OnProxies:
     def __init__(self, recorder: Retracer) -> None:
-        self.constant, self.run, self._node_of = recorder.constant_of, recorder.run_step, recorder.node
+        self.constant, self.run, self._recorder = recorder.constant_of, recorder.run_step, recorder
         self._is_exact = True  # whether each value so far is its old node, and not just an equal one
 
     def may_be(self, tensor: Any, node: Node) -> bool:
-        return self._node_of(tensor.value) is node if self._is_exact else tensor.dtype is node.dtype
+        if self._is_exact and not self._recorder.inputs:  # a Function makes its literals anew
+            return self._recorder.node(tensor.value) is node
+        return tensor.dtype is node.dtype
 
     def correct(self, tensor: Any, node: Node, drawn: bool) -> None:
-        self._is_exact &= self._node_of(tensor.value) is node
+        self._is_exact &= self._recorder.node(tensor.value) is node
 
 
 class OnTensors:
@@ -248,8 +262,6 @@ class OnTensors:
             if is_first_order(step):
                 _refuse_second_derivative(args, returned)
             return returned
-        if step.custom:
-            raise Untraceable("a custom Function draws random numbers")
         devices = {node.spec.device for node in step.nodes}
         with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
             return _call(step, args, kwargs)

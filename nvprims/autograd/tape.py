@@ -15,7 +15,7 @@ import torch
 
 import prims
 from nvprims import torch_hooks
-from nvprims.autograd.custom import Application, running_function, watching_functions
+from nvprims.autograd.custom import Application, RealTensors, running_function, watching_functions
 from nvprims.autograd.flow import autograd_nodes
 from prims.graph import PICK, Node, Origin
 from prims.prim import Kind, Prim
@@ -105,6 +105,7 @@ class Tape:
     known: dict[Any, Node]  # the tracer's table of nodes, by which a replay arrives at the same ones
     settings: dict[str, bool]  # the recorder's attributes by which an operator comes to those nodes
     has_wrappers: bool  # then only real tensors can play it
+    real_tensors: RealTensors | None  # if it has a custom Function
     obstacle: str | None  # why it cannot be replayed
 
 
@@ -139,6 +140,7 @@ class TapeRecorder(Recorder):
             set()
         )  # the slots that no step gives, such as those born in a custom Function, until used
         self._outputs: dict[tuple[int, int], int] = {}
+        self._real_tensors = RealTensors()
         self._wrappers: dict[int, torch.Tensor] = {}  # those that have a slot, by id
         self._unwrapping: Call | None = None  # the operator that a tensor subclass is carrying out
 
@@ -161,6 +163,8 @@ class TapeRecorder(Recorder):
         if len(self.given) > count:
             with torch._C.DisableTorchFunction():
                 self.start(proxy, count)
+        if proxy is not tensor and (running_function() or (self.in_backward and not torch.is_grad_enabled())):
+            self._real_tensors.note_use(tensor, self.given[id(tensor)].node)
         return proxy
 
     def wrap(self, value: Traced, inference: bool | None = None) -> Proxy:
@@ -230,7 +234,7 @@ class TapeRecorder(Recorder):
         """Stops taping."""
         settings = {name: getattr(self, name) for name in ("has_symbols", "keeps_eager_masks", "eager_draws")}
         if not self._taping:
-            return Tape(self._starts, [], [], self._known, settings, False, self._obstacle)
+            return Tape(self._starts, [], [], self._known, settings, False, None, self._obstacle)
         uses = [self._use(proxy, tracking=True) for proxy in results]
         ends = [
             End(use, max(self._births[use.slot], self._writes.get(proxy.value.storage, -1)))
@@ -240,7 +244,8 @@ class TapeRecorder(Recorder):
             if torch_hooks.is_custom(node):
                 self._custom_behind(node)
         self._taping, self._application = False, None
-        return Tape(self._starts, self._steps, ends, self._known, settings, bool(self._wrappers), self._obstacle)
+        real = self._real_tensors if self._customs else None
+        return Tape(self._starts, self._steps, ends, self._known, settings, bool(self._wrappers), real, self._obstacle)
 
     def _run(self, step: Call, op: OpOverload, args: tuple, kwargs: dict[str, Any], tracked: bool) -> Any:
         """Records the operator as prims, and notes on `step` what it draws and writes."""
@@ -269,7 +274,8 @@ class TapeRecorder(Recorder):
     def _note_histories(self, step: Call) -> None:
         if step.function is aten.detach.default:
             self._detached_from[step.slots[0]] = step.args[0].slot
-        tracked = step.grad_enabled and step.function is not aten.detach.default and _tracks(step)
+        tracked = step.grad_enabled and step.function is not aten.detach.default
+        tracked = tracked and any(use.requires_grad for use in _uses_of(step))
         for slot in step.slots:
             if tracked:
                 self._untracked.pop(slot, None)
@@ -285,6 +291,7 @@ class TapeRecorder(Recorder):
         if any(map(is_transformed, tensors_in(arguments))):
             self._taping, self._obstacle = False, f"{kind.__name__} is under a torch.func transform"
             return
+        self._real_tensors.note_arguments(tensors_in(arguments))
         with torch._C.DisableTorchFunction():
             given, keywords = convert_leaves(arguments, torch.Tensor, lambda tensor: self._use(tensor, tracking=True))
         step = Call(function, given, keywords, False, custom=kind, autocast=autocast)
@@ -393,8 +400,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def _tracks(step: Call) -> bool:
-    """Whether any of its arguments requires a gradient."""
+def _uses_of(step: Call) -> list[Use]:
     uses: list[Use] = []
     convert_leaves((step.args, step.kwargs), Use, uses.append)
-    return any(use.requires_grad for use in uses)
+    return uses

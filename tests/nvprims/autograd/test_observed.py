@@ -388,6 +388,64 @@ def test_a_custom_function_whose_state_has_changed_refuses_a_second_derivative(d
     torch.testing.assert_close(grad(y, a, create_graph=True)[0], 2 * (2 * a).cos())
 
 
+class Tracked(Function):
+    @staticmethod
+    def forward(ctx, x, norm):
+        ctx.norm, ctx.factor = norm, norm.running_mean.add_(x.mean(0)) * 2
+        return x * ctx.factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor * ctx.norm.weight, None
+
+
+def test_a_custom_function_that_is_given_a_module_is_replayed_on_each_call_s_own(device):
+    def use(f, a, b):
+        norms, found = [nn.BatchNorm1d(4).to(a) for _ in b], []
+        for norm, row in zip(norms, b.detach()):
+            norm.weight.data.copy_(row), norm.running_mean.copy_(row)
+            found += penalty(lambda a, norm=norm: f(a, norm), a, b)
+            found += grad(f(a, norm), a, torch.eye(16).to(a).view(16, 4, 4), is_grads_batched=True)
+        return found, [norm.running_mean for norm in norms]
+
+    agree(Way("jit", "aten"), device, lambda a, norm: Tracked.apply(a * 2, norm).sin(), use)
+
+
+class Steered(Function):
+    @staticmethod
+    def forward(ctx, x, direction):
+        ctx.save_for_backward(direction)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("name", ["jit", "backend"])
+def test_an_input_may_get_a_gradient_only_at_the_second_order(name, device):
+    def use(f, a, b):
+        return grad(grad(f(a, b * 2).sum(), a, create_graph=True)[0].square().sum(), [a, b])
+
+    agree(Way(name, "aten"), device, lambda a, b: Steered.apply(a, b.sin()).cos(), use)
+
+
+class Weighted(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * torch.tensor([1.0, 2.0, 3.0, 4.0], device=x.device)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+def test_a_custom_function_with_a_literal_is_replayed_eagerly(device):
+    with pytest.warns(UserWarning, match="literal"):
+        agree(Way("jit", "aten"), device, lambda a: Weighted.apply(a * 2).sin(), penalty)
+
+
 @pytest.mark.parametrize("name", ["jit", "backend"])
 @pytest.mark.parametrize(
     "fn", [lambda h: h.mul_(2).sin(), lambda h: F.silu(h, True).sin(), lambda h: h.tanh_(), lambda h: h.relu_() @ h]
