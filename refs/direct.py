@@ -18,14 +18,13 @@ import torch
 
 from refs.core.eager import EAGER
 from refs.core.registry import DIRECT, Ref
-from refs.core.value import NoRef, convert_leaves
+from refs.core.value import NoRef, convert_leaves, leaves_of
 from refs.mode import TorchRefsMode
 from refs.torch_hooks import in_forward_mode
 
 
 def _needs_derivative(arguments: Any) -> bool:
-    tensors: list[torch.Tensor] = []
-    convert_leaves(arguments, torch.Tensor, tensors.append)
+    tensors = leaves_of(arguments, torch.Tensor)
     return in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 

@@ -8,7 +8,8 @@ import torch
 
 from nvprims import torch_hooks
 from nvprims.autograd.flow import Flow, Group, flow_of
-from nvprims.autograd.tape import Call, Tape, TapeRecorder
+from nvprims.autograd.tape import Call, Tape
+from nvprims.autograd.taping import TapeRecorder
 from nvprims.torch_hooks import is_custom
 from prims.graph import PICK, Graph, Node, ancestors
 from prims.layout import contiguous_strides, is_dense

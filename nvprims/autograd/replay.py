@@ -9,25 +9,14 @@ import torch
 
 from nvprims.autograd.custom import RealTensors
 from nvprims.autograd.symbolic import Sizes
-from nvprims.autograd.tape import (
-    Call,
-    Constant,
-    Leaf,
-    Output,
-    Start,
-    Step,
-    Tape,
-    TapeRecorder,
-    Use,
-    is_unique,
-    tensors_in,
-)
+from nvprims.autograd.tape import Call, Constant, Leaf, Output, Start, Step, Tape, Use
+from nvprims.autograd.taping import TapeRecorder, is_unique
 from nvprims.torch_hooks import awaited, grad_switches, is_custom, is_from_dynamo
 from prims.graph import INPUT, Node, ancestors, interpret
 from prims.prim import Prim, substitute
 from prims.sizes import Symbolic
 from prims.sizes.symint import SYMBOLIC_TYPES, from_torch
-from refs.core.value import Untraceable, convert_leaves
+from refs.core.value import Untraceable, convert_leaves, leaves_of
 from refs.tracing.proxy import Proxy, stand_in
 from refs.tracing.tracer import Storage, Traced
 from refs.tracing.wrappers import plain_parts
@@ -82,7 +71,7 @@ def is_first_order(step: Step) -> bool:
 
 
 def _refuse_second_derivative(args: tuple, returned: Any) -> None:
-    inputs, results = tensors_in(args), tensors_in(returned)
+    inputs, results = leaves_of(args, torch.Tensor), leaves_of(returned, torch.Tensor)
 
     def mark(gradients: tuple, cotangents: tuple) -> tuple:
         sources = [a for a in (*inputs, *cotangents) if a is not None and a.requires_grad]
@@ -131,7 +120,7 @@ def play(
             if step.custom:
                 slots[step.slots[0]] = returned if isinstance(returned, (tuple, list)) else (returned,)
             else:
-                slots.update(zip(step.slots, tensors_in(returned)))
+                slots.update(zip(step.slots, leaves_of(returned, torch.Tensor)))
                 for part, node in zip(_plain_tensors(returned), step.nodes):
                     player.correct(part, node, step.draws)
         elif isinstance(step, Output):
@@ -151,7 +140,7 @@ def play(
 
 def _plain_tensors(returned: Any) -> list[torch.Tensor]:
     """A collective that is under way would still write to its result, so it is awaited."""
-    return [part for tensor in tensors_in(returned) for part in plain_parts(tensor, awaited)]
+    return [part for tensor in leaves_of(returned, torch.Tensor) for part in plain_parts(tensor, awaited)]
 
 
 def _call(step: Call, args: tuple, kwargs: dict[str, Any]) -> Any:

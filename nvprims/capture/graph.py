@@ -10,7 +10,7 @@ import prims
 from nvprims import torch_hooks
 from nvprims.autograd.flow import Flow, flow_of
 from nvprims.autograd.joint import Derivation, Joint
-from nvprims.autograd.tape import TapeRecorder
+from nvprims.autograd.taping import TapeRecorder
 from prims.graph import Graph, Node
 from prims.layout import is_nested
 from prims.prim import Spec

@@ -11,7 +11,7 @@ import torch
 from executors import events
 from executors.options import Options
 from nvprims import torch_hooks
-from nvprims.autograd.tape import TapeRecorder
+from nvprims.autograd.taping import TapeRecorder
 from nvprims.capture.graph import Trace, graph_of
 from nvprims.capture.guards import Source
 from nvprims.capture.places import Unproven

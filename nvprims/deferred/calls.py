@@ -15,7 +15,7 @@ from prims.layout import is_nested
 from prims.prim import Kind, Prim, Spec
 from refs.core.checks import parameter_dtype
 from refs.core.registry import Ref
-from refs.core.value import NoRef, Untraceable, Value, convert_leaves
+from refs.core.value import NoRef, Untraceable, Value, convert_leaves, leaves_of
 from refs.tracing.tracer import Tracer
 
 
@@ -128,8 +128,7 @@ def _trace(tracer: Probe, call: Call, arguments: Any, tensors: list[torch.Tensor
     args, kwargs = bind(call.arguments, iter(operands), iter(scalars))
     result = call.function(*args, **kwargs)
 
-    leaves: list[Any] = []
-    convert_leaves(result, Value, leaves.append)
+    leaves = leaves_of(result, Value)
     given = {id(a): i for i, a in enumerate(operands) if call.operator.op._schema.is_mutable}
     fresh = [leaf for leaf in leaves if id(leaf) not in given]
     places = iter(range(len(fresh)))

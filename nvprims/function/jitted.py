@@ -27,7 +27,7 @@ from nvprims.capture.trace import current_recorder
 from nvprims.function.dynamo import Capture, capture_for
 from nvprims.reporting import fallbacks
 from nvprims.reporting.report import Report
-from refs.core.value import Untraceable, convert_leaves
+from refs.core.value import Untraceable, leaves_of
 from refs.tracing.recorder import is_plain
 
 P = ParamSpec("P")
@@ -81,11 +81,11 @@ class Jitted(Entries, Transparent, Generic[P, R]):
 
         Kernels write straight into a tensor that has the result's strides and overlaps no input. Returns `out`.
         """
-        targets = _tensors_in(out)
+        targets = leaves_of(out, torch.Tensor)
         if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
             raise RuntimeError("into() cannot write to a tensor that requires a gradient")
         result = self._latest(self.__wrapped__, args, kwargs, targets)
-        values = _tensors_in(self._search(args, kwargs, targets) if result is MISS else result)
+        values = leaves_of(self._search(args, kwargs, targets) if result is MISS else result, torch.Tensor)
         wanted, given = ([(tuple(t.shape), t.dtype) for t in tensors] for tensors in (values, targets))
         if wanted != given:
             raise ValueError(f"the function returns tensors of {wanted}, but into() was given {given}")
@@ -202,9 +202,3 @@ class Jitted(Entries, Transparent, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"nvprims.jit({self.__wrapped__!r}, executor={self._options.executor!r})"
-
-
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    tensors: list[torch.Tensor] = []
-    convert_leaves(tree, torch.Tensor, tensors.append)
-    return tensors

@@ -11,7 +11,7 @@ import torch
 
 from prims.layout import is_dense
 from refs.core.mutation import check_distinct_elements
-from refs.core.value import Value, context, convert_leaves
+from refs.core.value import Value, context, leaves_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -51,12 +51,6 @@ def _refuses_partial_overlap(name: str) -> bool:
     return name in _NO_PARTIAL_OVERLAP or name in _NO_OVERLAP or (pointwise and name not in _BUFFERED)
 
 
-def _values(tree: Any) -> list[Value]:
-    found: list[Value] = []
-    convert_leaves(tree, Value, found.append)
-    return found
-
-
 def _overlaps(a: Value, b: Value, unless_equal: bool) -> bool:
     """Like eager, this looks only at gapless tensors."""
     if not (context().share_storage(a, b) and is_dense(a.shape, a.strides) and is_dense(b.shape, b.strides)):
@@ -74,9 +68,9 @@ def check_overlap(name: str, destination: Any, args: tuple, kwargs: dict[str, An
     name = _short(name)
     if not _refuses_partial_overlap(name):
         return
-    apart = _values(args[:1]) if name in _NO_OVERLAP else []
-    for target in _values(destination):
-        partly = any(_overlaps(target, a, True) for a in _values((args, kwargs)) if a is not target)
+    apart = leaves_of(args[:1], Value) if name in _NO_OVERLAP else []
+    for target in leaves_of(destination, Value):
+        partly = any(_overlaps(target, a, True) for a in leaves_of((args, kwargs), Value) if a is not target)
         if partly or any(_overlaps(target, a, False) for a in apart):
             raise RuntimeError(
                 "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
@@ -88,12 +82,12 @@ def check_out(name: str, out: Any, result: Any, args: tuple, kwargs: dict[str, A
     """Raises if eager would refuse `out` for this result of these arguments."""
     check_overlap(name, out, args, kwargs)
     if name == "index_select":  # it looks before it resizes
-        for target in _values(out):
+        for target in leaves_of(out, Value):
             check_distinct_elements(target)
     name = _short(name)
     exact = name in _EXACT_DTYPE or (name in _EXACT_DTYPES_IF_SEVERAL and not isinstance(result, Value))
-    exact = exact or (name == "abs" and not any(a.dtype.is_complex for a in _values((args, kwargs))))
-    for target, value in zip(_values(out), _values(result)):
+    exact = exact or (name == "abs" and not any(a.dtype.is_complex for a in leaves_of((args, kwargs), Value)))
+    for target, value in zip(leaves_of(out, Value), leaves_of(result, Value)):
         truth = name in ("all", "any") and target.dtype not in (torch.bool, torch.uint8)
         if truth or (exact and target.dtype is not value.dtype):
             raise RuntimeError(f"Expected out tensor to have dtype {value.dtype}, but got {target.dtype} instead")

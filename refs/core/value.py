@@ -144,3 +144,10 @@ def convert_leaves(tree: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
         items = [convert_leaves(item, kind, convert) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return tree
+
+
+def leaves_of(tree: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` in arguments or results."""
+    leaves: list[Any] = []
+    convert_leaves(tree, kind, leaves.append)
+    return leaves

@@ -23,7 +23,7 @@ from prims.sizes import Symbolic, Symbols, is_symbolic
 from prims.sizes.symint import to_torch
 from prims.torch_hooks import named_arguments
 from refs.core.dispatch import Dispatcher, by_ref
-from refs.core.value import Number, Untraceable, Value, convert_leaves
+from refs.core.value import Number, Untraceable, Value, convert_leaves, leaves_of
 from refs.mode import call_function
 from refs.torch_hooks import (
     OpOverload,
@@ -271,9 +271,8 @@ class Recorder(Tracer):
     def _with_variable(self, args: tuple, kwargs: dict[str, Any]) -> tuple:
         """Swaps the float only if no other argument could be taken for it. `variable` is cleared if it does."""
         assert self.variable is not None
-        (number, value), floats = self.variable, list[float]()
-        convert_leaves((args, kwargs), float, floats.append)
-        if floats.count(number) != 1:
+        number, value = self.variable
+        if leaves_of((args, kwargs), float).count(number) != 1:
             return args, kwargs
         self.variable = None
         return convert_leaves((args, kwargs), float, lambda leaf: value if leaf == number else leaf)
