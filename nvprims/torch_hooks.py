@@ -165,6 +165,17 @@ def adapt_frame_compiler(
     callback._torchdynamo_orig_backend = adapted(converter) if tell else Adapted(converter)
 
 
+@contextmanager
+def validation_kept() -> Iterator[None]:
+    """The first `torch.compile` stops all distributions from checking their arguments. Only a user's should."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    yield
+    if distribution._validate_args != before:
+        distribution._validate_args = before
+        torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+
+
 def dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager:
     return torch._dynamo.config.patch(settings)
 

@@ -62,6 +62,7 @@ class Objects:
         namespace = self._classes[base] = self._search.keep(constant(members, base.__name__))
         if own:
             namespace.require("[*{0}] == {1}", [*members])
+            self._search.keep(constant(base)).require("{0}.__bases__ is {1}", base.__bases__)
         else:
             namespace.require("len({0}) == {1}", len(members))
         if base is nn.Module:
@@ -205,6 +206,7 @@ class Objects:
         is_module = isinstance(value, nn.Module)
         registries = self._module(place, namespace) if is_module else []
         inherited = _inherited(type(value))
+        computes = getattr(type(value), "__getattr__", None) not in (None, nn.Module.__getattr__)
 
         def follow(name: str, by_user: bool) -> None:
             if name in namespace.value:
@@ -215,9 +217,10 @@ class Objects:
             holder = next((registry for registry in registries if name in registry.value), None)
             if holder is not None and self._is_new(value, name, by_user):
                 search.item(holder, name, exposed=True)
-            if (name in inherited or name in search.probed) and self._is_new(namespace, name, name in search.probed):
+            probed = computes or name in search.probed
+            if (name in inherited or probed) and self._is_new(namespace, name, probed):
                 namespace.require(f"{literal(name)} not in {{0}}")
-                for registry in registries if holder is None and name in search.probed else ():
+                for registry in registries if holder is None and probed else ():
                     registry.require(f"{literal(name)} not in {{0}}")
             if is_module and by_user and name in allowed.MODULE_READERS and self._is_new(place, "all", True):
                 self._all_of(registries)

@@ -28,7 +28,6 @@ from nvprims.capture.allowed import ATOMS
 from nvprims.capture.places import Unproven, literal
 from nvprims.capture.state import State
 from refs.core.value import Untraceable
-from refs.torch_hooks import RELEASE
 
 _GET = types.MappingProxyType.get
 _CACHED = type(functools.cache(len))
@@ -64,6 +63,7 @@ class BlindSpots:
     def review(self, guards: Sequence[Any]) -> list[bool]:
         """Dynamo's `guard_filter_fn`. It keeps every guard."""
         paths = torch_hooks.guarded_values(guards)
+        paths |= {f"{path}.__self__": value.__self__ for path, value in paths.items() if _is_class_method(value)}
         values = list({id(value): value for value in paths.values()}.values())
         codes = [
             code for code in torch_hooks.traced_code() if not code.co_filename.startswith(torch_hooks.TORCH_FOLDER)
@@ -96,6 +96,11 @@ class BlindSpots:
         )
 
 
+def _is_class_method(value: Any) -> bool:
+    """Some releases of Dynamo guard its function, and not its class."""
+    return type(value) is types.MethodType and isinstance(value.__self__, type)
+
+
 def _may_have_run(name: str, member: Any, codes: set[types.CodeType]) -> bool:
     """For a method that no code names: Python or a module may call it, or code may compute its name."""
     function = getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -115,9 +120,6 @@ _HELPERS = {
     "copysign_": math.copysign,
     "environ_": os.environ,
     "abc_token_": abc.get_cache_token,
-    "defaults_": lambda function: [
-        repr(each) if type(each) in ATOMS else id(each) for each in _unguarded_defaults(function)
-    ],
 }
 
 
@@ -165,18 +167,22 @@ def _absences(paths: dict[str, Any]) -> Iterator[Test]:
 
 
 def _probes(paths: dict[str, Any], probed: set[str]) -> Iterator[Test]:
-    """`getattr` or `hasattr` may have learnt that a Python module lacks a name."""
+    """`getattr` or `hasattr` may have learnt that a Python module or a function lacks a name, as `__getattr__` does
+    of an instance.
+    """
     for path, value in paths.items():
-        for name in probed if isinstance(value, types.ModuleType) else ():
-            yield f"{literal(name)} in vars({{}})", (path,)
+        if isinstance(value, types.ModuleType) or (type(value) is types.FunctionType and _is_users(value)):
+            yield from ((f"{literal(name)} in vars({{}})", (path,)) for name in probed)
+        elif _is_users(inspect.getattr_static(type(value), "__getattr__", None)):
+            yield "len(vars({}))", (path,)
 
 
 def _signs_and_settings(paths: dict[str, Any]) -> Iterator[Test]:
     for path, value in paths.items():
         if type(value) is float and value == 0:
             yield "copysign_(1, {})", (path,)
-        elif _unguarded_defaults(value):
-            yield "defaults_({})", (path,)
+        elif isinstance(value, type) and path.endswith(".__self__"):
+            yield "id({})", (path,)
         elif value is os.getenv or value is os.environ:
             yield "environ_._data.copy()", ()
         elif type(value) is abc.ABCMeta and _is_users(value):  # a class may be registered with it later
@@ -199,21 +205,12 @@ def _is_users_file(file: str) -> bool:
     return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen")))
 
 
-def _unguarded_defaults(value: Any) -> list[Any]:
-    """Before 2.13, Dynamo takes a function's default arguments for constants."""
-    if RELEASE >= (2, 13) or type(value) is not types.FunctionType or not _is_users(value):
-        return []
-    return [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-
-
 def _misread(value: Any, names: set[str]) -> str | None:
     """`names` has the globals and attributes that the frame's code names."""
     kind = type(value)
     for member in _members(value, names):
         if type(member) is _CACHED and _is_users(member.__wrapped__) and not _is_pure(member.__wrapped__):
             return f"the cache of {member.__wrapped__.__qualname__}"
-    if any(type(default) in _CONTAINERS for default in _unguarded_defaults(value)):
-        return f"a default argument of {value.__qualname__} that may change"
     if kind is collections.deque and value.maxlen is not None:
         return "a deque that drops its oldest items"
     if kind is collections.OrderedDict and value and "move_to_end" in names:

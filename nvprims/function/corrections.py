@@ -5,9 +5,11 @@ What cannot be put right in place is left to Python by a graph break. `blind_spo
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partialmethod
-from types import FunctionType
+from functools import partial, partialmethod
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
+
+import torch
 
 from nvprims import torch_hooks
 
@@ -15,6 +17,9 @@ _SETTINGS = {
     "recompile_limit": 256,  # as many as the quick path keeps signatures
     "accumulated_recompile_limit": 4096,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or a parameter would keep its dtype after `model.half()`
+    "use_recursive_dict_tags_for_guards": False,  # which miss that an empty dict in a module has been filled
+    "skip_guards_on_constant_func_defaults": False,  # or a default argument could never change
     "capture_dynamic_output_shape_ops": True,  # the backend cuts there for less than a graph break costs
     "allow_rnn": True,  # likewise
     "trace_numpy": False,  # its imitation draws from torch's generator, and promotes scalars as tensors
@@ -24,16 +29,22 @@ _MISREAD_METHODS = {
     "register_hook": "a gradient's hook reads Python state when backward runs",
     "set_materialize_grads": "a custom backward may be given None",
 }
+_SEEDING = ("manual_seed", "manual_seed_all", "fork_rng", "get_rng_state", "set_rng_state")
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _NUMPY_NUMBERS = ("float64", "int64")  # to torch, these are as Python's own
 
 
 @contextmanager
-def corrected() -> Iterator[None]:
-    """Dynamo compiles one frame at a time, so no other thread's `torch.compile` sees this."""
+def corrected(on_seeding: Callable[[], None]) -> Iterator[None]:
+    """Dynamo compiles one frame at a time, so no other thread's `torch.compile` sees this.
+
+    `on_seeding` is called if the frame holds a generator, seeds the default one, or gets or sets its state.
+    """
     from unittest.mock import patch  # which is slow to import, and comes with Dynamo
 
     with torch_hooks.dynamo_settings(_SETTINGS), ExitStack() as patches:
-        for (owner, name), correction in zip(torch_hooks.dynamo_methods(), (_step, _call, _wrap)):
+        corrections = _step, partial(_call, on_seeding=on_seeding), partial(_wrap, on_seeding=on_seeding)
+        for (owner, name), correction in zip(torch_hooks.dynamo_methods(), corrections):
             patches.enter_context(patch.object(owner, name, partialmethod(correction, getattr(owner, name))))
         yield
 
@@ -57,10 +68,14 @@ def _step(interpreter: Any, step: Callable[..., Any]) -> Any:
     return step(interpreter)
 
 
-def _call(interpreter: Any, call: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> None:
+def _call(
+    interpreter: Any, call: Callable[..., Any], function: Any, args: Any, kwargs: Any, on_seeding: Callable[[], None]
+) -> None:
     callee = torch_hooks.callee_of(function)
-    name = callee.__name__ if type(callee) is FunctionType else callee
-    if type(name) is str and name in _MISREAD_METHODS:
+    name = callee if type(callee) is str else callee.__name__ if type(callee) in _FUNCTIONS else ""
+    if name in _SEEDING:
+        on_seeding()
+    if name in _MISREAD_METHODS:
         torch_hooks.leave_to_python(_MISREAD_METHODS[name])
     if isinstance(callee, type) and hasattr(callee, "__del__"):
         torch_hooks.leave_to_python(f"a {callee.__name__} is made, which has a __del__")
@@ -83,8 +98,10 @@ def _computed_by_numpy(callee: Any, args: Any) -> int | float | None:
     return result.item() if _numpy_name(result) in _NUMPY_NUMBERS else None
 
 
-def _wrap(builder: Any, wrap: Callable[..., Any], value: Any) -> Any:
+def _wrap(builder: Any, wrap: Callable[..., Any], value: Any, on_seeding: Callable[[], None]) -> Any:
     """Dynamo makes a 0-dim tensor of a NumPy scalar, so a float32 loss times one would be float64."""
+    if type(value) is torch.Generator:
+        on_seeding()
     if _numpy_name(value) in _NUMPY_NUMBERS:
         return torch_hooks.as_python_number(builder, value)
     if _numpy_name(value) and hasattr(value, "__array__"):  # it would make an update in place while it compiles

@@ -9,6 +9,8 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,23 +52,24 @@ class Capture:
 
     def _start(self) -> None:
         """With nothing in Dynamo's cache."""
-        name, options = f"call_{next(_numbers)}", self._options
+        name = f"call_{next(_numbers)}"
         scope = {"__name__": __name__, "__builtins__": vars(builtins)}
         self._entry = types.FunctionType(_call.__code__.replace(co_name=name), scope, name)
 
         def backend(graph: GraphModule, example_inputs: Any, **keywords: Any) -> CompiledGraph:
-            return CompiledGraph(graph, options)
+            return CompiledGraph(graph, self._options)
 
-        with compiling():  # the first imports Dynamo
+        with compiling(), torch_hooks.validation_kept():  # the first imports Dynamo
             self.blind_spots = BlindSpots()
             settings: dict[str, Any] = {"options": {"guard_filter_fn": self.blind_spots.review}}
             if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
                 settings["isolate_recompiles"] = True
             self._compiled = torch.compile(
-                _call_and_look, backend=backend, dynamic=options.dynamic, fullgraph=self._whole, **settings
+                _call_and_look, backend=backend, dynamic=self._options.dynamic, fullgraph=self._whole, **settings
             )
             self._failed: list[types.CodeType] = []  # Python runs these, and so raises eager's error if there is one
-            torch_hooks.adapt_frame_compiler(self._compiled, corrected, None if self._whole else self._note_failure)
+            context = partial(corrected, self._note_seeding)
+            torch_hooks.adapt_frame_compiler(self._compiled, context, None if self._whole else self._note_failure)
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:
         """Appends each graph that runs to `ran`."""
@@ -96,6 +99,10 @@ class Capture:
         torch.set_autocast_enabled("cpu", on_cpu)
         torch.set_autocast_enabled("cuda", on_gpu)
         return result
+
+    def _note_seeding(self) -> None:
+        """Code that seeds counts on the numbers that follow, which eager code elsewhere may draw again."""
+        self._options = replace(self._options, eager_masks=not self._options.strict)
 
     def _note_failure(self, code: types.CodeType, failure: Exception) -> None:
         self._failed.append(code)

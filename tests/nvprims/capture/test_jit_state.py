@@ -193,7 +193,7 @@ def test_seeding_inside_the_function_is_honoured():
         return torch.rand_like(x)
 
     fast = jit(fn)
-    assert_close([fast(X), fast(X)], [fast(X)] * 2)
+    assert_close([fast(X), fast(X)], [fn(X)] * 2)
 
 
 class Gain:

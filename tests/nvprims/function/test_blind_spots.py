@@ -32,6 +32,56 @@ def name_that_a_module_lacks(patch):
     return lambda x: x * getattr(flags, "k", 1), [set_attribute(flags, "k", 3)]
 
 
+def name_that_a_function_lacks(patch):
+    def fn(x):
+        fn.called = True
+        return x * getattr(fn, "k", 1)
+
+    return fn, [set_attribute(fn, "k", 3)]
+
+
+def attribute_that_hides_a_computed_one(patch):
+    config = type("Defaults", (), {"__getattr__": lambda self, name: 1})()
+    return lambda x: x * config.k, [set_attribute(config, "k", 3)]
+
+
+def parameter_that_is_converted(patch, read=lambda layer: layer.weight.element_size(), change=nn.Module.double):
+    class Reader(nn.PReLU):
+        def forward(self, x):
+            return x * read(self)
+
+    model, config = nn.Sequential(Reader()), Config()
+
+    def fn(x):
+        config.called = True
+        return model(x)
+
+    return fn, [lambda: None, lambda: change(model[0])]
+
+
+def first_child_of_a_module(patch):
+    return parameter_that_is_converted(
+        patch, lambda layer: len([*layer.children()]), lambda layer: layer.add_module("child", nn.Tanh())
+    )
+
+
+def method_of_another_class(patch):
+    base = type("Base", (), {"k": 1, "get": classmethod(lambda kind: kind.k)})
+    config = Config(get=base.get)
+
+    def fn(x):
+        config.called = True
+        return x * config.get()
+
+    return fn, [set_attribute(config, "get", type("Heir", (base,), {"k": 3}).get)]
+
+
+def other_bases(patch):
+    first, second = (type("Base", (), {"k": k}) for k in (1, 3))
+    instance = type("Heir", (first,), {})()
+    return lambda x: x * instance.k, [set_attribute(type(instance), "__bases__", (second,))]
+
+
 def dtype_of_autocast_while_it_is_off(patch):
     def fn(x):
         return x * (3 if torch.get_autocast_dtype("cpu") is torch.float16 else 1)
@@ -198,7 +248,8 @@ def global_hook(patch):
         *(virtual_subclass, sign_of_zero, cached_method, cached_tensor_that_is_updated, rotating_dict),
         *(two_lists_become_one, two_objects_become_one, write_to_a_class, write_to_a_base_class, global_hook),
         *(default_that_grows, default_that_is_replaced, environment_as_a_mapping, name_that_a_module_lacks),
-        dtype_of_autocast_while_it_is_off,
+        *(name_that_a_function_lacks, attribute_that_hides_a_computed_one, dtype_of_autocast_while_it_is_off),
+        *(parameter_that_is_converted, first_child_of_a_module, method_of_another_class, other_bases),
     ],
 )
 def test_a_change_between_calls_is_seen(build):

@@ -87,6 +87,11 @@ def data_assigned_between_uses(seen):
     return fn
 
 
+def generator_that_is_rewound(seen):
+    generator, state = torch.default_generator, torch.get_rng_state()
+    return lambda x: generator.set_state(state) and x * torch.rand_like(x)
+
+
 def numpy_s_random_numbers(seen):
     return lambda x: x * torch.from_numpy(np.random.randn(1)).float()
 
@@ -137,13 +142,14 @@ def index_out_of_range(seen):
     [
         *(class_of_a_size, identity_of_sizes, identity_of_a_comparison, autocast_left_on, finalizer),
         *(hook_that_is_a_setattr, hook_that_reads_later_state, cotangent_that_is_none, data_assigned_between_uses),
-        *(numpy_s_random_numbers, numpy_s_scalars, numpy_array_that_is_updated),
+        *(generator_that_is_rewound, numpy_s_random_numbers, numpy_s_scalars, numpy_array_that_is_updated),
         *(failed_assertion, failed_factorisation, index_out_of_range),
     ],
 )
 def test_it_is_as_in_eager(build):
     def play(wrap):
         np.random.seed(0)
+        torch.manual_seed(0)
         seen, rows = [], []
         fn = wrap(build(seen))
         for length in (4, 5, 6):
@@ -176,3 +182,13 @@ def test_the_user_s_own_torch_compile_is_not_corrected():
     nvprims.jit(class_of_a_size([]), executor="aten")(torch.ones(2))
     compiled = torch.compile(lambda x: x * np.random.randn(2).sum(), backend="eager", fullgraph=True)
     assert compiled(torch.ones(2)).shape == (2,)
+
+
+def test_distributions_go_on_checking_their_arguments(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()  # as in a new process
+    fast = nvprims.jit(lambda x: torch.distributions.Normal(0, x).entropy(), executor="aten")
+    assert_close(fast(torch.ones(2)), fast.__wrapped__(torch.ones(2)))
+    for fn in (fast, fast.__wrapped__):
+        with pytest.raises(ValueError, match="scale"):
+            fn(-torch.ones(2))
