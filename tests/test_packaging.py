@@ -20,9 +20,9 @@ REPLACED = re.compile(r"triton|torch\._(refs|prims|decomp|inductor)")
 # The parts of each package, in an order in which none imports a later one.
 STAGES = {
     "executors": [
-        "torch_hooks", "cache", "options", "program", "target", "events", "passes", "partition", "lowering", "fusion",
-        "scheduling", "cuda", "products", "runtime", "launching", "replay", "driver", "calls", "forwarding",
-        "__init__",
+        "torch_hooks", "cache", "namespace", "options", "program", "target", "events", "passes", "partition",
+        "lowering", "fusion", "scheduling", "cuda", "products", "runtime", "launching", "replay", "driver", "calls",
+        "forwarding", "__init__",
     ],
     "nvprims": [
         "torch_hooks", "shadowing", "reporting", "autograd", "capture", "calls", "backend", "function", "jit_module",

@@ -25,6 +25,7 @@ from executors.launching.executable import (
     Varying,
 )
 from executors.launching.varying_products import varying_product
+from executors.namespace import Namespace
 from executors.program import Run
 from executors.target import Target
 from executors.torch_hooks import (
@@ -66,25 +67,17 @@ def find_operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
-class _Function:
+class _Function(Namespace):
     """Buffer 3 is the variable `t3`. Each formula is computed once, at the start."""
 
     def __init__(self, target: Target, kernels: Sequence[Launcher], inputs: int) -> None:
-        self.target, self.kernels, self.inputs = target, kernels, inputs
-        self.scope: dict[str, Any] = NAMESPACE | {
+        super().__init__(NAMESPACE | {
             "empty": target.empty, "current_stream": target.stream, "declare": target.declare, "address": address_of,
             "seed_fields": seed_fields, "conform": _conform, "reinterpret": reinterpret, "flatten": flatten,
             "is_alone": owns_its_memory_alone,
-        }  # fmt: skip
+        })  # fmt: skip
+        self.target, self.kernels, self.inputs = target, kernels, inputs
         self.formulas: dict[str, str] = {}
-        self._names: dict[int, str] = {}
-
-    def constant(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int):
-            return repr(value)
-        name = self._names.setdefault(id(value), f"k{len(self._names)}")
-        self.scope[name] = value
-        return name
 
     def show(self, value: Any, hidden_views: bool = False) -> str:
         """Python for an argument. With `hidden_views`, a view is made the quick way, unknown to its base."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from executors.cache import BoundedCache
+from executors.namespace import Namespace
 from nvprims import torch_hooks
 from nvprims.capture.places import CONSTANT, Place
 from nvprims.capture.state import State
@@ -26,29 +27,17 @@ _MOST_PLACEMENTS = 32
 _PROBE = torch.empty(0, device="cpu")  # lets the tensor check see the thread's state when a call has no tensor
 
 
-class Source:
+class Source(Namespace):
     """The text of an entry, and the constants that it names."""
 
     def __init__(self) -> None:
+        super().__init__({"MISS": MISS, "Tensor": torch.Tensor, **NAMESPACE})
         self.checks: list[str] = []
         self.body: list[str] = []
         self.sizes = "()"  # Python for the values of the trace's symbols
         self.assumptions: list[tuple[list[Place], Callable[..., bool]]] = []  # tests of the values of 0-dim tensors
         self.variables: dict[Place, str] = {}
-        self._namespace: dict[str, Any] = {"MISS": MISS, "Tensor": torch.Tensor, **NAMESPACE}
-        self._names: dict[int, str] = {}
         self._subjects: dict[int, str] = {}  # what each check looks at, by its position
-
-    def constant(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int):
-            return repr(value)
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self._namespace[name] = value
-        return name
-
-    @property
-    def has_constants(self) -> bool:
-        return bool(self._names)
 
     def require(self, test: str, subject: str = "") -> None:
         if subject:
@@ -73,8 +62,8 @@ class Source:
 
     def build(self) -> Entry:
         """Given MISS for `out`, the entry only checks. Its `culprit(fn, args, kwargs)` names what makes a call miss."""
-        entry = _define(self.checks, ["if out is MISS: return None", *self.body], self._namespace)
-        entry.culprit = functools.partial(_culprit, self.checks, self._subjects, self._namespace)
+        entry = _define(self.checks, ["if out is MISS: return None", *self.body], self.scope)
+        entry.culprit = functools.partial(_culprit, self.checks, self._subjects, self.scope)
         return entry
 
 
