@@ -172,6 +172,7 @@ class Graph:
     optimized: bool = False  # whether the passes for whole graphs have run on it
     donated: tuple[int, ...] = ()  # inputs that the user never sees, which a run may overwrite if it alone holds them
     fences: Sequence[Node] = ()  # calls that wait for all earlier nodes, so that those can free their memory first
+    lineage: Mapping[Node, Node] | None = None  # if it is wanted: what rewrites have made of some earlier nodes
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -210,6 +211,7 @@ class Graph:
             updates=[Update(new[target], new[value]) for target, value in self.updates],
             effects=[new[node] for node in self.effects],
             fences=[new[node] for node in self.fences],
+            lineage=self.lineage and {first: new[node] for first, node in self.lineage.items() if node in new},
         )
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> "Graph":

@@ -59,8 +59,7 @@ def cut_at_inputs(graph: Graph) -> Graph:
     for node in ancestors([*graph.outputs, *graph.effects], new.__contains__):
         if node not in new:
             new[node] = node.copied(new)
-    inputs, outputs, effects = ([new[node] for node in nodes] for nodes in (graph.inputs, graph.outputs, graph.effects))
-    return Graph(inputs, outputs, effects=effects)
+    return graph.of(new)
 
 
 @dataclass(frozen=True)

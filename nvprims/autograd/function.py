@@ -17,7 +17,7 @@ from nvprims.autograd.backward import Backward, of_result
 from nvprims.autograd.double_backward import Replayer, cut_at_inputs
 from nvprims.autograd.joint import Joint
 from nvprims.autograd.layout import wiring_of
-from nvprims.autograd.needs import Needs, library_results, needs_of
+from nvprims.autograd.needs import Needs, costly_values, needs_of
 from nvprims.autograd.nodes import Call
 from nvprims.autograd.replays import Replays
 from nvprims.autograd.saved import Keeping, Saved
@@ -42,9 +42,9 @@ class AutogradFunction:
 
         A `report` is that of the function whose backward this is.
         """
-        halves, draws = joint.partitioned = joint.partitioned or _partition(joint, options)
+        halves, images = joint.partitioned = joint.partitioned or _partition(joint, options)
         needs = needs_of(joint, _saved_outputs(joint, halves))
-        forward, kept, available = _with_needs(joint, halves, needs, draws)
+        forward, kept, available = _with_needs(joint, halves, needs, images)
         self._outputs, self._bumped = joint.outputs, joint.bumped
         self._find_shared_outputs(forward)
         self._wiring = wiring_of(joint, needs)
@@ -104,10 +104,14 @@ class AutogradFunction:
 
 
 def _partition(joint: Joint, options: Options) -> tuple[Partition, dict[Node, Node]]:
-    """Also says what the passes have made of each random draw. Backward's last outputs are `joint.totals`."""
+    """Backward's last outputs are `joint.totals`.
+
+    Also says what the passes have made of each random draw, and of each costly value that is saved.
+    """
     draws = joint.draws()
     effects, followed = joint.graph.effects, [*joint.totals.values(), *draws]
     graph = replace(joint.graph, effects=[*effects, *followed])  # a pass keeps effects, in their order
+    graph = replace(graph, lineage={node: node for node in costly_values(graph, joint.outputs)})
     graph = optimize(cut_at_inputs(graph) if joint.is_backward else graph, options)
     totals, first = graph.effects[len(effects) :][: len(joint.totals)], len(graph.inputs) - len(joint.differentiable)
     graph = replace(
@@ -119,12 +123,14 @@ def _partition(joint: Joint, options: Options) -> tuple[Partition, dict[Node, No
     early: list[Node] = []
     if options.executor != "aten" and options.numerics != "eager":
         graph, early = without_saved_logits(graph, joint.outputs, len(joint.differentiable))
-    graph, images = replace(graph, effects=graph.effects[: len(effects)]), graph.effects[len(effects) :]
+    drawn, lineage = dict(zip(draws, graph.effects[len(effects) :])), graph.lineage or {}
+    graph = replace(graph, effects=graph.effects[: len(effects)], lineage=None)
     mutated = {graph.inputs[i] for i in joint.mutated}
     halves = partition(graph, joint.outputs, len(joint.differentiable), mutated, early)
     if joint.pinned and any(node.prim is prims.clone and node.operands[0] in mutated for node in halves.saved):
         raise Untraceable("backward needs the old value of an argument that overlaps another and is updated")
-    return halves, dict(zip(draws, images))
+    saved = set(halves.saved)
+    return halves, {old: new for old, new in lineage.items() if new in saved and identical(old.spec, new.spec)} | drawn
 
 
 def _saved_outputs(joint: Joint, halves: Partition) -> dict[Node, Node]:
@@ -135,17 +141,17 @@ def _saved_outputs(joint: Joint, halves: Partition) -> dict[Node, Node]:
 
 
 def _with_needs(
-    joint: Joint, halves: Partition, needs: Needs, draws: dict[Node, Node]
+    joint: Joint, halves: Partition, needs: Needs, followed: dict[Node, Node]
 ) -> tuple[Graph, list[Node], dict[Node, int]]:
     """Forward, all that it keeps, and the place among that of each node of the joint graph whose value is there."""
     forward, given = halves.forward, joint.graph.inputs
     mutated = {forward.inputs[i]: given[i] for i in joint.mutated}
     saved = set(halves.saved)
-    images = library_results(joint.graph, halves.saved) | _saved_outputs(joint, halves)
+    images = {old: new for old, new in followed.items() if new in saved} | _saved_outputs(joint, halves)
     images |= {given[i]: node for i, node in enumerate(forward.inputs) if node in saved}
     images |= {given[i]: forward.inputs[i] for i in needs.inputs if i not in joint.mutated}
     images |= {value: forward.inputs[i] for value, i in needs.updates.items()}
-    images |= {node: draws[node] for node in needs.draws}
+    images |= {node: followed[node] for node in needs.draws}
     for node in halves.saved:
         if node.prim is prims.clone and node.operands[0] in mutated:
             images[mutated[node.operands[0]]] = node

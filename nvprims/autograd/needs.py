@@ -1,11 +1,11 @@
 """What a replay needs of a call, besides the tensors that the usual backward reads."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from nvprims.autograd.joint import Joint
 from prims.graph import PICK, Graph, Node, ancestors
+from prims.prim import Spec
 
 
 class Needs(NamedTuple):
@@ -42,15 +42,10 @@ def needs_of(joint: Joint, saved_outputs: Collection[Node]) -> Needs:
     )
 
 
-def library_results(graph: Graph, saved: Sequence[Node]) -> dict[Node, Node]:
-    """The results of the graph's library calls that are saved, each with what the passes have made of it."""
-
-    def likeness(node: Node) -> tuple:
-        return node.origin, node.args[0].prim, node.args[1], repr(node.spec)
-
-    alike = defaultdict(list)
-    for node in graph.nodes:
-        if node.prim is PICK and node.origin is not None:
-            alike[likeness(node)].append(node)
-    found = [(alike.get(likeness(node), ()), node) for node in saved if node.prim is PICK]
-    return {originals[0]: node for originals, node in found if len(originals) == 1}
+def costly_values(graph: Graph, outputs: int) -> list[Node]:
+    """The values of forward that take a library call to compute again."""
+    inputs, found = set(graph.inputs), dict[Node, None]()
+    for node in ancestors(graph.outputs[:outputs], inputs.__contains__):
+        if node not in inputs and (node.prim is PICK or any(operand in found for operand in node.operands)):
+            found[node] = None
+    return [node for node in found if isinstance(node.spec, Spec)]

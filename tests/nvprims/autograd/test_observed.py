@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import nvprims
+import prims
 from tests.nvprims.ways import WAYS, Way
 
 
@@ -314,6 +315,18 @@ def test_training_on_forces_is_fused(way, device):
 
     agree(way, device, network, use)
     assert way.name == "mode" or not way.unfused
+
+
+def test_higher_derivatives_repeat_no_product_of_forward(device):
+    network = nn.Sequential(*(layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.Tanh())))
+
+    def use(f, a, b):
+        slope = grad(f(a).sum(), a, create_graph=True)[0]
+        return grad(grad(slope[:, 0].sum(), a, create_graph=True)[0].square().sum(), network[0].weight)
+
+    agree(way := Way("jit", "aten"), device, network.to(device, torch.float64), use)
+    calls = [node for graph in way.reports[0].graphs for node in graph.nodes if node.prim is prims.matmul]
+    assert sum(call.args[0] is torch.ops.aten.addmm.default for call in calls) == 3
 
 
 def test_a_second_derivative_sees_the_same_dropout(device, executor):
