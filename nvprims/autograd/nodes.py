@@ -194,7 +194,7 @@ class Call:
         is_fused = not is_batched and not interception() and all(map(is_plain, present))
         if (
             torch.is_grad_enabled()
-            or (is_batched and not self._replays.replayer.obstacle_to_eager_run)
+            or (is_batched and not self._replays.replayer.obstacle_to_eager_run and not self.saved.has_changed())
             or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts))
         ):
             gradients = self._replay(cotangents, cuts, is_fused, unpacked)

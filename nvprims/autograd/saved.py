@@ -61,6 +61,11 @@ class Saved:
     def is_freed(self, k: int) -> bool:
         return self._tensors[k] is FREED
 
+    def has_changed(self) -> bool:
+        """Whether one that is still kept has been updated in place."""
+        kept = [(self._tensors[k], version) for k, version in zip(self._keeping.versioned, self._versions)]
+        return any(tensor is not FREED and version_of(tensor) != version for tensor, version in kept)
+
     def check(self, wanted: Sequence[int]) -> None:
         if self._is_whole and (not self._versions or self._versions == self._versions_now()):
             return

@@ -243,6 +243,15 @@ def test_one_sum_goes_backward_to_one_input_after_the_other(way, device):
     agree(Way(way, "aten"), device, lambda a, b: a.sin().sum() + b.cos().sum(), use)
 
 
+def test_batched_cotangents_need_no_more_than_plain_ones(device):
+    def use(f, a, b):
+        y = f(a, bias := b[0] * 1)
+        bias.add_(1)  # only a replay would read it
+        return grad(y, a, torch.eye(4).to(a), is_grads_batched=True)
+
+    agree(Way("jit", "aten"), device, lambda a, bias: F.linear(a, a, bias).sin().sum(0), use)
+
+
 def test_gradients_that_nobody_asks_for_are_not_computed(device):
     a, b = leaves(device)
     y = nvprims.jit(lambda a, b: (a @ b).tanh().sum(), executor="aten")(a, b)
