@@ -417,6 +417,10 @@ def attention_kernels() -> list[Any]:
     return torch.nn.attention._cur_sdpa_kernel_backends()
 
 
+def set_attention_kernels(kernels: list[Any]) -> None:
+    torch.nn.attention._sdpa_kernel(kernels)
+
+
 any_autocast = torch._C._is_any_autocast_enabled
 any_function_mode = torch._C._is_torch_function_mode_enabled
 bump_versions = torch._C._increment_version

@@ -60,6 +60,7 @@ class Region:
         self._whole: Step | None = None
         self._schedule: list[_Scheduled] = []
         self._on_host = needs_gpu(options) and not any(map(nodes.is_on_gpu, everything))
+        self._sets_attention = any(nodes.name_of(node) == "_sdpa_kernel" for node in self._body)
         self.unused = [i for i, node in enumerate(self._placeholders) if not node.users]
         eager = {node: reason for node in self._body if (reason := reason_to_cut(node, graph)) is not None}
         if eager or leaves_grad_mode(self._body) or any(nodes.stream_of(node) is not None for node in self._body):
@@ -119,6 +120,7 @@ class Region:
     def _run_steps(self, args: tuple, rehearsal: Rehearsal | None) -> Any:
         values: dict[Node, Any] = dict(zip(self._placeholders, args)) | self._held
         schedule, position, tracking = self._schedule, 0, torch.is_grad_enabled()
+        kernels = torch_hooks.attention_kernels() if self._sets_attention else None
         try:
             while position < len(schedule):
                 step, _, stream, last_uses = schedule[position]
@@ -139,7 +141,7 @@ class Region:
                 del given, results
                 position += 1
         except BaseException:
-            _close_contexts(values, tracking)
+            _close_contexts(values, tracking, kernels)
             raise
         result = map_arg(self._output.args[0], values.__getitem__)
         return tuple(result) if isinstance(result, list) else result
@@ -250,9 +252,11 @@ def _is_mere_helper(node: Node) -> bool:
     return nodes.is_helper(node) and nodes.transform_depth_change(node) <= 0
 
 
-def _close_contexts(values: dict[Node, Any], tracking: bool) -> None:
+def _close_contexts(values: dict[Node, Any], tracking: bool, attention_kernels: list[Any] | None) -> None:
     """As the `with` blocks would have, when a step raises."""
     opened: Sequence[Any] = [value for node, value in values.items() if nodes.name_of(node) in nodes.OPENERS]
     for context in reversed(opened):
         context.__exit__(None, None, None)
     torch.set_grad_enabled(tracking)
+    if attention_kernels is not None:
+        torch_hooks.set_attention_kernels(attention_kernels)

@@ -201,3 +201,13 @@ def test_grad_mode_stays_as_the_function_leaves_it(reports):
         with torch.enable_grad():
             assert not fast(torch.ones(2, requires_grad=True)).requires_grad and not torch.is_grad_enabled()
     assert len(reports) == 1
+
+
+def test_a_cut_graph_that_raises_leaves_the_attention_kernels_as_they_were():
+    def fn(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return x[x > 0][x.long()] + 1
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), pytest.raises(IndexError):
+        torch.compile(fn, backend="nvprims_aten")(torch.full((2,), 9.0))
+    assert torch.backends.cuda.flash_sdp_enabled()
