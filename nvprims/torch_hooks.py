@@ -194,10 +194,6 @@ def number_type(variable: Any) -> type | None:
     return kind if kind in (int, float, bool) else None
 
 
-def is_tensor_variable(variable: Any) -> bool:
-    return isinstance(variable, torch._dynamo.variables.TensorVariable)
-
-
 def specialized(variable: Any) -> Any:
     """A constant in place of a symbolic number, whose value is then guarded."""
     return torch._dynamo.utils.specialize_symnode(variable)

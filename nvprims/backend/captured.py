@@ -75,6 +75,9 @@ def simplify(graph: GraphModule) -> None:
                     node.target = _multiply_add
                 elif nodes.is_idle(node):
                     module.graph.erase_node(node)
+                elif nodes.name_of(node) == "_lower_version_count_by_1":
+                    node.args[0].target = nodes.assign_data  # Dynamo's `set_` loses the gradient of earlier uses
+                    module.graph.erase_node(node)
                 elif str(node.target) in _EVENT_METHODS:
                     node.target, node.args = torch_hooks.call_event, (_EVENT_METHODS[str(node.target)], *node.args)
                 elif node.target == "item" and isinstance(nodes.example_of(node), torch.SymFloat):

@@ -139,6 +139,11 @@ def read_float(tensor: torch.Tensor) -> torch.Tensor:
     return torch.tensor(tensor.item(), dtype=torch.float64, device="cpu")
 
 
+def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    tensor.data = data
+    return tensor
+
+
 def is_float(node: Node) -> bool:
     """Whether it is a changing float, or arithmetic on such. Each piece computes those for itself."""
     if node.op == "placeholder" or not isinstance(example_of(node), torch.SymFloat):

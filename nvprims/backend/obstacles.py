@@ -39,6 +39,8 @@ def reason_to_cut(node: Node, graph: GraphModule) -> str | None:
     """None for a node that may be traced, and nothing for one that computes no tensor."""
     if torch_hooks.is_higher_order(node.target) and nodes.name_of(node) in _LIBRARY_OPERATORS:
         return LIBRARY_CALL
+    if node.target is nodes.assign_data:
+        return "a tensor's .data is assigned"
     if nodes.is_effect(node):
         computes = nodes.gives_tensors(node) and "state" not in nodes.name_of(node)
         return "it takes an object that a kernel cannot" if computes else ""

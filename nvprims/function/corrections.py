@@ -50,17 +50,15 @@ def corrected(on_seeding: Callable[[], None]) -> Iterator[None]:
 
 
 def _step(interpreter: Any, step: Callable[..., Any]) -> Any:
-    """A symbolic number has to answer `is` and `__class__` as a plain one. Assigning `.data` moves no version."""
+    """A symbolic number has to answer `is` and `__class__` as a plain one."""
     if interpreter.instruction_pointer is None:
         return step(interpreter)
     instruction, stack = interpreter.instructions[interpreter.instruction_pointer], interpreter.stack
-    what = instruction.opname, instruction.argval if instruction.opname.endswith("_ATTR") else None
-    if what == ("IS_OP", None) and (kind := torch_hooks.number_type(stack[-1])):
+    asks_class = instruction.opname == "LOAD_ATTR" and instruction.argval == "__class__"
+    if instruction.opname == "IS_OP" and (kind := torch_hooks.number_type(stack[-1])):
         if kind is torch_hooks.number_type(stack[-2]):  # so `size is None` fixes no size
             stack[-2:] = map(torch_hooks.specialized, stack[-2:])
-    elif what == ("STORE_ATTR", "data") and torch_hooks.is_tensor_variable(stack[-1]):
-        torch_hooks.leave_to_python("a tensor's .data is assigned")
-    elif what == ("LOAD_ATTR", "__class__") and (kind := torch_hooks.number_type(stack[-1])):
+    elif asks_class and (kind := torch_hooks.number_type(stack[-1])):
         depth, goes_on = len(stack), step(interpreter)
         if len(stack) == depth:  # else it is about to be called
             stack[-1] = torch_hooks.constant_variable(kind)

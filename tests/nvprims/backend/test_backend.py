@@ -211,3 +211,16 @@ def test_a_cut_graph_that_raises_leaves_the_attention_kernels_as_they_were():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), pytest.raises(IndexError):
         torch.compile(fn, backend="nvprims_aten")(torch.full((2,), 9.0))
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_data_may_be_assigned_between_two_uses_of_a_parameter(device, executor):
+    def fn(x, weight):
+        y = (x * weight).sin()
+        weight.data = weight.data.clamp(max=2)
+        return y + x * weight
+
+    x, weight = (torch.rand(4, device=device, requires_grad=True) for _ in range(2))
+    fast = torch.compile(fn, backend="nvprims", options={"executor": executor})
+    with nvprims.record() as report:
+        torch.testing.assert_close(*[torch.autograd.grad(f(x, weight).sum(), (x, weight)) for f in (fast, fn)])
+    assert report.kernels
