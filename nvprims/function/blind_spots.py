@@ -171,7 +171,7 @@ def _probes(paths: dict[str, Any], probed: set[str]) -> Iterator[Test]:
     of an instance.
     """
     for path, value in paths.items():
-        if isinstance(value, types.ModuleType) or (type(value) is types.FunctionType and _is_users(value)):
+        if type(value) in (types.ModuleType, types.FunctionType) and _is_users(value):
             yield from ((f"{literal(name)} in vars({{}})", (path,)) for name in probed)
         elif _is_users(inspect.getattr_static(type(value), "__getattr__", None)):
             yield "len(vars({}))", (path,)
@@ -194,7 +194,10 @@ def _signs_and_settings(paths: dict[str, Any]) -> Iterator[Test]:
 
 def _is_users(value: Any) -> bool:
     """Installed packages are written with Dynamo's ways in mind, and use these idioms harmlessly."""
-    if isinstance(value, type):
+    if isinstance(value, types.ModuleType):
+        is_built_in = value.__name__.partition(".")[0] in (*sys.builtin_module_names, "torch")
+        file = "<frozen" if is_built_in else vars(value).get("__file__") or ""
+    elif isinstance(value, type):
         file = getattr(sys.modules.get(value.__module__), "__file__", None) or ""
     else:
         file = getattr(getattr(value, "__code__", None), "co_filename", "<frozen")
