@@ -75,4 +75,6 @@ def compiled(request, executor, watch):
             return nvprims.jit(fn, dynamic=dynamic, **options)
         return torch.compile(fn, backend=nvprims_backend, dynamic=dynamic, options=options)
 
-    return compile
+    # On torch 2.11, threads that share a function compiled with `dynamic=False` leave this off for the whole process.
+    with torch._dynamo.config.patch(automatic_dynamic_shapes=True):
+        yield compile
