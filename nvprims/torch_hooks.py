@@ -480,11 +480,18 @@ def set_version(tensor: torch.Tensor, version: int | None) -> None:
 
 
 next_node_number = torch.autograd._get_sequence_nr
+_NUMBER = "nvprims: its number when it was made"
 
 
-def is_made_since(node: torch.autograd.graph.Node, number: int) -> bool:
+def is_made_since(node: Any, number: int) -> bool:
     """Whether an operation made this node of autograd's after `next_node_number` gave that. A leaf's node is not."""
-    return not hasattr(node, "variable") and node._sequence_nr() >= number
+    return not hasattr(node, "variable") and node.metadata.get(_NUMBER, node._sequence_nr()) >= number
+
+
+def run_last(node: Any) -> None:
+    """Has autograd run a node only when no other is ready."""
+    node.metadata[_NUMBER] = node._sequence_nr()
+    node._set_sequence_nr(0)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -626,6 +633,13 @@ def requested_inputs() -> list[Any] | None:
     """
     calls = [frame for top in sys._current_frames().values() for frame in _frames(top) if frame.f_code is _ENGINE]
     return [each for call in calls for each in call.f_locals["args"][3]] if calls else None
+
+
+def may_be_requested(is_meant: Callable[[Any], bool]) -> bool:
+    """Whether one of the `requested_inputs` may be a result of a node that `is_meant`."""
+    if (requested := requested_inputs()) is None:
+        return True
+    return any(is_meant(each.grad_fn if isinstance(each, torch.Tensor) else each.node) for each in requested)
 
 
 def on_hooking(function: type[torch.autograd.Function], notify: Callable[[Any], None]) -> None:

@@ -72,7 +72,7 @@ class AutogradFunction:
         replayer = Replayer(joint.tape, self._backward.cotangents, available, needs.revisited, mutated, lost)
         report = self.report
         self._replays = Replays(
-            replayer, joint.graph.symbols, odd, options, report,
+            replayer, joint.graph.symbols, odd, options, report, joint.is_backward,
             lambda joint, misaligned: AutogradFunction(joint, options, misaligned, False, report),
         )  # fmt: skip
 

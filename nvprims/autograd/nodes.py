@@ -19,6 +19,7 @@ from executors.program import Fallback
 from nvprims import torch_hooks
 from nvprims.autograd.backward import Backward, of_result
 from nvprims.autograd.double_backward import Request
+from nvprims.autograd.family import Arrival, Member, adopt
 from nvprims.autograd.flow import bits
 from nvprims.autograd.layout import NodeLayout, Wiring
 from nvprims.autograd.replays import Replays
@@ -62,7 +63,7 @@ class Fused(torch.autograd.Function):
                 return Fused.backward(ctx, *arrived)
         call, layout = ctx.call, ctx.layout
         if len(call.nodes) == 1:
-            gradients = call.differentiate(list(arrived), (), 0 if graph_is_retained() else _ALL, {})
+            gradients = call.differentiate_all(list(arrived), 0 if graph_is_retained() else _ALL, {})
         else:
             gradients = call.current_pass().visit(layout, arrived)
         keys = (*layout.inputs, *map(of_result, layout.feeders)) if layout.feeders else layout.inputs
@@ -91,12 +92,13 @@ class Call:
     __slots__ = (
         "wiring",
         "_backward",
-        "_replays",
+        "replays",
         "saved",
         "sizes",
         "nodes",
         "keeps_edges",
         "is_hooked",
+        "member",
         "_feeders",
         "_passes",
         "_updated",
@@ -104,9 +106,10 @@ class Call:
     )
 
     def __init__(self, wiring: Wiring, backward: Backward, replays: Replays, saved: Saved, sizes: Sizes) -> None:
-        self.wiring, self._backward, self._replays, self.saved, self.sizes = wiring, backward, replays, saved, sizes
+        self.wiring, self._backward, self.replays, self.saved, self.sizes = wiring, backward, replays, saved, sizes
         self.nodes: list[weakref.ref[Any]] = []  # they own the call
         self.is_hooked = False  # whether a result that feeds another has a hook
+        self.member: Member | None = None  # once it has a derivative, or if it is one
 
     def attach(self, outputs: list[Any], histories: list[Any]) -> None:
         """Gives the outputs their history.
@@ -173,10 +176,13 @@ class Call:
             return True
         if torch_hooks.runs_whole_graph():
             return False
-        if (requested := torch_hooks.requested_inputs()) is None:
-            return True
-        nodes: list[Any] = [each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in requested]
-        return any(getattr(node, "call", None) is self and node.layout.feeds for node in nodes)
+        return torch_hooks.may_be_requested(lambda node: getattr(node, "call", None) is self and node.layout.feeds)
+
+    def differentiate_all(self, cotangents: list[Any], spent: int, unpacked: dict[int, Any]) -> Gradients:
+        """For all the cotangents that the call gets in a backward. Another of its family may give their gradients."""
+        if self.member is None or torch.is_grad_enabled():
+            return self.differentiate(cotangents, (), spent, unpacked)
+        return self.member.arrive(Arrival(self, cotangents, spent, unpacked))
 
     def differentiate(
         self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any]
@@ -194,14 +200,14 @@ class Call:
         is_fused = not is_batched and not interception() and all(map(is_plain, present))
         if (
             torch.is_grad_enabled()
-            or (is_batched and not self._replays.replayer.obstacle_to_eager_run and not self.saved.has_changed())
+            or (is_batched and not self.replays.replayer.obstacle_to_eager_run and not self.saved.has_changed())
             or (wiring.cuts_by_replay and self._needs_replay(cotangents, cuts))
         ):
             gradients = self._replay(cotangents, cuts, is_fused, unpacked)
             self.saved.spend(spent)
             return gradients
 
-        wanted = None if torch_hooks.runs_whole_graph() else self._wanted(_ALL)
+        wanted = None if torch_hooks.runs_whole_graph() else self.wanted(_ALL)
         if wanted is not None and len(wanted) == len(wiring.reached_by):
             wanted = None
         variant = (self._backward.fused if is_fused else self._backward.unfused)(cotangents, self.sizes, cuts, wanted)
@@ -229,8 +235,8 @@ class Call:
         present = tuple([j for j, cotangent in enumerate(cotangents) if cotangent is not None])
         given = [cotangents[j] for j in present]
         tracked = tuple([create_graph and cotangent.requires_grad for cotangent in given])
-        request = Request(present, cuts, self._wanted(bits(present)), create_graph, tracked)
-        replay = self._replays.get(request) if is_fused else None
+        request = Request(present, cuts, self.wanted(bits(present)), create_graph, tracked)
+        replay = self.replays.get(request) if is_fused else None
         if replay is None or not replay.holds(*self.sizes):
             return self._replay_eagerly(request, given, unpacked)
 
@@ -240,17 +246,19 @@ class Call:
         for source, spec in zip(replay.sources, replay.specs(self.sizes)):
             tensor = saved[source.saved] if source.saved is not None else given[source.cotangent]  # type: ignore[index]
             if tensor.shape == spec.shape:  # a library's workspace has a size of its own
-                tensor = in_layout(tensor, spec, source.saved in self._replays.misaligned)
+                tensor = in_layout(tensor, spec, source.saved in self.replays.misaligned)
             values.append(tensor)
         edges: dict[int, dict[int, torch.Tensor]] = {}
         for i, source in enumerate(replay.sources):
             histories.append(values[i] if source.history is None else self._history(source.history, edges))
         outputs = replay.run(values, self.sizes, histories)
+        if replay.derivative:
+            adopt(self, outputs[replay.gives[replay.derivative.gradients[0]]].grad_fn.call, replay.derivative)
         return {key: outputs[k] for key, k in replay.gives.items()}
 
     def _replay_eagerly(self, request: Request, cotangents: list[Any], unpacked: dict[int, Any]) -> Gradients:
         wiring, present = self.wiring, bits(request.present)
-        places = sorted(k for k in set(self._replays.replayer.available.values()) if not self.saved.is_freed(k))
+        places = sorted(k for k in set(self.replays.replayer.available.values()) if not self.saved.is_freed(k))
         with torch_hooks.without_transforms():
             saved = dict(zip(places, self.saved.take(places, unpacked)))
         edges: dict[int, dict[int, torch.Tensor]] = {}
@@ -262,26 +270,31 @@ class Call:
         if events.listeners:
             events.fell_back(Fallback("all of a backward", "its formulas cannot be traced, or have to be seen"))
         try:
-            return self._replays.replayer.run_eagerly(request, saved, cotangents, history_of, self.sizes)
+            return self.replays.replayer.run_eagerly(request, saved, cotangents, history_of, self.sizes)
         except Untraceable as refusal:
             what = "with create_graph=True" if request.create_graph else "from only some of its results"
             raise RuntimeError(f"a compiled function cannot go backward {what}: {refusal}. Call it eagerly.") from None
 
-    def _wanted(self, results: int) -> tuple[int, ...]:
+    def wanted(self, results: int) -> tuple[int, ...]:
         """The inputs that these results reach, and whose gradients this backward has a use for."""
         reached = [i for i, by in self.wiring.reached_by.items() if by & results]
         if torch_hooks.runs_whole_graph():
             return tuple(reached)
-        edge_of: dict[int, Any] = {}
-        for layout, ref in zip(self.wiring.nodes, self.nodes):
-            if (node := ref()) is not None:
-                edge_of.update(zip(layout.inputs, node.next_functions))
+        edge_of = self.edges()
         asked = set(map(id, torch_hooks.requested_inputs() or ()))  # about these, the engine is slow to answer
 
         def is_wanted(node: Any) -> bool:
             return id(getattr(node, "variable", None)) in asked or torch_hooks.will_run(node)
 
         return tuple([i for i in reached if i in edge_of and is_wanted(edge_of[i][0])])
+
+    def edges(self) -> dict[int, tuple[Any, int]]:
+        """By input, for the nodes that are alive."""
+        edge_of: dict[int, Any] = {}
+        for layout, ref in zip(self.wiring.nodes, self.nodes):
+            if (node := ref()) is not None:
+                edge_of.update(zip(layout.inputs, node.next_functions))
+        return edge_of
 
     def _history(self, key: int, unpacked: dict[int, dict[int, torch.Tensor]]) -> torch.Tensor:
         """A tensor that has the history of an input or a result, and maybe not its value."""
@@ -333,12 +346,13 @@ class Pass:
         if self._call.keeps_edges and not self._retains and not self._has_visited_all():
             self._call.bequeath(layout, self._visited)
         if self._staged and layout.feeders:
-            self._differentiate(dict(zip(layout.results, arrived)), layout.feeders, 0)
+            self._differentiate(dict(zip(layout.results, arrived)), layout.feeders, 0, False)
             return self._gradients
         self._pending.update(zip(layout.results, arrived))
         if layout.inputs and self._pending:
             pending, self._pending = self._pending, {}
-            self._differentiate(pending, (), 0 if self._retains or self._more_will_arrive() else self._visited)
+            is_all = not self._more_will_arrive()
+            self._differentiate(pending, (), self._visited if is_all and not self._retains else 0, is_all)
         return self._gradients
 
     def finish(self) -> None:
@@ -360,9 +374,12 @@ class Pass:
         ]
         return any(node is not None and torch_hooks.will_run(node) for node in waiting)
 
-    def _differentiate(self, arrived: dict[int, Any], cuts: tuple[int, ...], spent: int) -> None:
+    def _differentiate(self, arrived: dict[int, Any], cuts: tuple[int, ...], spent: int, is_all: bool) -> None:
         cotangents = [arrived.pop(j, None) for j in range(len(self._call.wiring.differentiable))]
-        found = self._call.differentiate(cotangents, cuts, spent, self._unpacked)
+        if is_all and not self._staged:
+            found = self._call.differentiate_all(cotangents, spent, self._unpacked)
+        else:
+            found = self._call.differentiate(cotangents, cuts, spent, self._unpacked)
         if not self._gradients:
             self._gradients = found
             return

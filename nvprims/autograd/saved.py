@@ -66,8 +66,12 @@ class Saved:
         kept = [(self._tensors[k], version) for k, version in zip(self._keeping.versioned, self._versions)]
         return any(tensor is not FREED and version_of(tensor) != version for tensor, version in kept)
 
+    def is_intact(self) -> bool:
+        """Whether none has been freed or updated in place."""
+        return self._is_whole and (not self._versions or self._versions == self._versions_now())
+
     def check(self, wanted: Sequence[int]) -> None:
-        if self._is_whole and (not self._versions or self._versions == self._versions_now()):
+        if self.is_intact():
             return
         tensors, versions = self._tensors, dict(zip(self._keeping.versioned, self._versions))
         if any(tensors[k] is FREED for k in wanted):

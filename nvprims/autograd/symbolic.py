@@ -20,6 +20,11 @@ def with_values(specs: Sequence[Spec], symbols: Symbols | None) -> Callable[[Siz
     ]
 
 
+def guard_of(guards: Sequence[str], symbols: Symbols | None) -> Callable[..., bool]:
+    """A function that takes the values of the symbols, and tells whether all the guards hold."""
+    return evaluator(len(symbols.sizes), " and ".join(guards)) if guards and symbols else lambda *sizes: True
+
+
 @contextmanager
 def further_guards(symbols: Symbols | None) -> Iterator[list[str]]:
     """Collects what the block assumes of the symbols, which then forget it: the entry does not check it."""

@@ -213,10 +213,11 @@ def test_a_retained_graph_outlasts_later_steps(compiled, watch, net, new):
         assert_close(gradients(net, loss, retain_graph=True), gradients(net, net(x).sum()))
 
 
-def test_second_derivatives_are_those_without_replay(compiled, watch, net, new):
+@pytest.mark.parametrize("with_value", [False, True])
+def test_second_derivatives_are_those_without_replay(with_value, compiled, watch, net, new):
     def penalty(model, x):
-        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        return gradients(net, slope.square().sum())
+        (slope,) = torch.autograd.grad(value := model(x).sum(), x, create_graph=True)
+        return gradients(net, slope.square().sum() + (value if with_value else 0))
 
     fast = compiled(net)
     for _ in range(CALLS + 2):
