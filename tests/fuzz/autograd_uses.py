@@ -5,6 +5,7 @@ For a long run: `python -m tests.fuzz.autograd_uses FIRST_SEED COUNT [EXECUTOR]`
 """
 
 import random
+import re
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -120,12 +121,31 @@ def random_program(rng):
     ]
     for each in passes:
         each["targets"] = each["targets"] and sorted(each["targets"])
+        # Each derivative is of the results or of an earlier one. The loss takes some of them all.
+        count = rng.randint(1, 4) if rng.random() < 0.3 else 0
+        each["derivatives"] = [(rng.randint(0, n), rng.randint(1, 15), rng.random() < 0.15) for n in range(count)]
+        each["in_loss"] = [n for n in range(count + 1) if rng.random() < 0.8]
     return Program(source, inputs, watched, passes)
+
+
+def _counting(t):
+    return torch.arange(t.numel(), device=t.device).view(t.shape)
 
 
 def _loss(tensors):
     """Not linear, so that a cotangent has a history too."""
-    return sum((t * 0.5 + torch.arange(t.numel(), device=t.device).view(t.shape)).sin().sum() for t in tensors)
+    return sum((t * 0.5 + _counting(t)).sin().sum() for t in tensors)
+
+
+def _with_derivatives(ends, leaves, derivatives, in_loss):
+    """As a physics-informed network's loss has them. Most are taken with constant cotangents."""
+    orders = [ends]
+    for number, (of, mask, has_history) in enumerate(derivatives):
+        by = [x for i, x in enumerate(leaves) if mask >> i & 1] or leaves
+        total = _loss(orders[of]) if has_history else sum((t * (_counting(t) + number).cos()).sum() for t in orders[of])
+        found = torch.autograd.grad(total, by, create_graph=True, allow_unused=True) if orders[of] else ()
+        orders.append([g for g in found if g is not None and g.requires_grad])
+    return [t for number in in_loss for t in orders[number]]
 
 
 def observe(program, fn, device, passes):
@@ -148,7 +168,9 @@ def observe(program, fn, device, passes):
         ends = [y for k in each["results"] if (y := tensors["result"][k]).requires_grad]
         targets = [t for kind, which in each["targets"] or () if (t := tensors[kind][which]).requires_grad]
         found = []
-        for _ in range(each["order"] - 1):
+        if each["derivatives"]:
+            ends = _with_derivatives(ends, [x for x in leaves if x.requires_grad], each["derivatives"], each["in_loss"])
+        for _ in range(0 if each["derivatives"] else each["order"] - 1):
             if ends:
                 found = torch.autograd.grad(
                     _loss(ends), targets or [x for x in leaves if x.requires_grad], create_graph=True, allow_unused=True
@@ -193,10 +215,21 @@ def check(program, way, device):
         got = list(observe(program, way.wrap(scope["f"]), device, len(expected) - 1))
     _compare(got[0], expected[0], True)
     for number, (ours, theirs) in enumerate(zip(got[1:], expected[1:], strict=True)):
-        is_exact = all(each["order"] == 1 for each in program.passes[: number + 1])
+        is_exact = all(each["order"] == 1 and not each["derivatives"] for each in program.passes[: number + 1])
         if not is_exact:
             ours, theirs = ((*seen[:2], [_significant(calls) for calls in seen[2]]) for seen in (ours, theirs))
+        elif _has_a_pair(program):
+            ours, theirs = ((*seen[:2], [_defined(calls) for calls in seen[2]]) for seen in (ours, theirs))
         _compare(ours, theirs, is_exact)
+
+
+def _has_a_pair(program):
+    """Eager calls the hook of an unused result with None, if its operator has another result that is used."""
+    return re.search(r"\bw\d", program.source)
+
+
+def _defined(calls):
+    return [gradient for gradient in calls if gradient is not None]
 
 
 def _significant(calls):
