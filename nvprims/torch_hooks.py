@@ -480,18 +480,11 @@ def set_version(tensor: torch.Tensor, version: int | None) -> None:
 
 
 next_node_number = torch.autograd._get_sequence_nr
-_NUMBER = "nvprims: its number when it was made"
 
 
-def is_made_since(node: Any, number: int) -> bool:
+def is_made_since(node: torch.autograd.graph.Node, number: int) -> bool:
     """Whether an operation made this node of autograd's after `next_node_number` gave that. A leaf's node is not."""
-    return not hasattr(node, "variable") and node.metadata.get(_NUMBER, node._sequence_nr()) >= number
-
-
-def run_last(node: Any) -> None:
-    """Has autograd run a node only when no other is ready."""
-    node.metadata[_NUMBER] = node._sequence_nr()
-    node._set_sequence_nr(0)
+    return not hasattr(node, "variable") and node._sequence_nr() >= number
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

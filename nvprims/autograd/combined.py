@@ -115,7 +115,7 @@ class _Tracing:
         with recorder.recording():
             self._results[0] = play(self._tape, OnProxies(recorder), [proxy for proxy, _ in begun], {})
         recorder.in_backward = True
-        for number in self._needed():
+        for number in range(1, len(self._orders)):
             self._derive(number)
         self.cotangents = [self._new_input(number, j) for number, j in self._present]
         ends = [self._results[number][j] for number, j in self._present]
@@ -143,16 +143,8 @@ class _Tracing:
 
     def _may_compute(self, node: Node, numbering: "_Numbering") -> bool:
         """What the orders have drawn, or paid a library for, is not done again."""
-        is_repeated = node.number < self.cotangents[0].number and (is_call(node) or node in numbering.unique)
-        return node.prim is not INPUT and not is_repeated
-
-    def _needed(self) -> list[int]:
-        """The derivatives that have a cotangent, and those that they are derivatives of."""
-        needed = {number for number, _ in self._present}
-        for number in reversed(range(len(self._orders))):
-            if number in needed:
-                needed.add(self._orders[number].parent)
-        return sorted(needed - {0})
+        is_of_an_order = node.number < self.cotangents[0].number  # the last backward's nodes are younger than those
+        return node.prim is not INPUT and not (is_of_an_order and (is_call(node) or node in numbering.unique))
 
     def _new_input(self, number: int, result: int) -> Node:
         return Node(INPUT, (self._orders[number].replays.replayer.cotangents[result], -1))
@@ -166,7 +158,7 @@ class _Tracing:
         found = self._gradients([self._results[parent][j] for j in present], seeds, parent, wanted, True)
         self._seeds[number] = self._seeds[parent] | dict(zip(derivative.seeds, seeds))
         self._results[number] = [found[i] for i in derivative.gradients]
-        self._leaves[number] = {position: self._leaves[parent][i] for position, i in derivative.inputs.items()}
+        self._leaves[number] = {position: self._leaves[parent][i] for position, i in derivative.to_function.items()}
 
     def _gradients(
         self, ends: list[Any], cotangents: list[Node], number: int, wanted: Sequence[int], create_graph: bool

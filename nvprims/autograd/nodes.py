@@ -17,7 +17,7 @@ import torch
 from executors import events
 from executors.program import Fallback
 from nvprims import torch_hooks
-from nvprims.autograd.backward import Backward, of_result
+from nvprims.autograd.backward import Backward, Wanted, of_result
 from nvprims.autograd.double_backward import Request
 from nvprims.autograd.family import Arrival, Member, adopt
 from nvprims.autograd.flow import bits
@@ -185,11 +185,11 @@ class Call:
         return self.member.arrive(Arrival(self, cotangents, spent, unpacked))
 
     def differentiate(
-        self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any]
+        self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any], only: Wanted = None
     ) -> Gradients:
         """Runs backward as far as the results in `cuts`. It empties `cotangents`, which has None for missing ones.
 
-        What only the results in `spent` need is freed as backward goes.
+        What only the results in `spent` need is freed as backward goes. With `only`, other gradients may be left out.
         """
         wiring = self.wiring
         present = [cotangent for cotangent in cotangents if cotangent is not None]
@@ -207,7 +207,7 @@ class Call:
             self.saved.spend(spent)
             return gradients
 
-        wanted = None if torch_hooks.runs_whole_graph() else self.wanted(_ALL)
+        wanted = only or (None if torch_hooks.runs_whole_graph() else self.wanted(_ALL))
         if wanted is not None and len(wanted) == len(wiring.reached_by):
             wanted = None
         variant = (self._backward.fused if is_fused else self._backward.unfused)(cotangents, self.sizes, cuts, wanted)
@@ -252,8 +252,8 @@ class Call:
         for i, source in enumerate(replay.sources):
             histories.append(values[i] if source.history is None else self._history(source.history, edges))
         outputs = replay.run(values, self.sizes, histories)
-        if replay.derivative:
-            adopt(self, outputs[replay.gives[replay.derivative.gradients[0]]].grad_fn.call, replay.derivative)
+        if (derivative := replay.derivative) and (node := outputs[replay.gives[derivative.gradients[0]]].grad_fn):
+            adopt(self, node.call, derivative)
         return {key: outputs[k] for key, k in replay.gives.items()}
 
     def _replay_eagerly(self, request: Request, cotangents: list[Any], unpacked: dict[int, Any]) -> Gradients:

@@ -33,7 +33,7 @@ class Derivative:
     request: Request
     seeds: list[Node]  # the cotangents in its trace
     gradients: list[int]  # the function's input whose gradient each of its results is
-    inputs: dict[int, int]  # the function's input that each of its own leads to
+    to_function: dict[int, int]  # the function's input that each of its own leads to
 
 
 class Replay(NamedTuple):
@@ -112,11 +112,11 @@ class Replays:
     def _as_derivative(
         self, request: Request, joint: Joint, sources: list[Source], gives: dict[int, int]
     ) -> Derivative | None:
-        inputs = {i: key for i in joint.reached_by if (key := sources[i].history) is not None and key >= 0}
-        if request.cuts or any(request.tracked) or len(inputs) < len(joint.reached_by):
+        to_function = {i: key for i in joint.reached_by if (key := sources[i].history) is not None and key >= 0}
+        if request.cuts or any(request.tracked) or len(to_function) < len(joint.reached_by):
             return None
         if self.replayer.mutated or (self.replayer.tape.real_tensors is not None and not self.is_derivative):
             return None  # a custom Function would be applied once more, and need not compute the same
         seeds = [node for node, source in zip(joint.graph.inputs, sources) if source.cotangent is not None]
         keys = {k: key for key, k in gives.items()}
-        return Derivative(request, seeds, [keys[k] for k in joint.differentiable], inputs)
+        return Derivative(request, seeds, [keys[k] for k in joint.differentiable], to_function)

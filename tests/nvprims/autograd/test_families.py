@@ -11,6 +11,7 @@ from torch.autograd import grad
 from torch.autograd.graph import save_on_cpu
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import nvprims
 from tests.nvprims.ways import WAYS, Way
@@ -53,7 +54,6 @@ def derived_on_a_new_thread(f, x):
     """Autograd numbers nodes by thread, and on a GPU it makes those of a derivative on its own."""
     u = f(x * 2)
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(x.sin).result()  # the number 0 would tie with that of the node which runs last
         return (u * thread.submit(slope, u, x).result()).square().mean()
 
 
@@ -209,3 +209,46 @@ def test_a_family_is_freed_without_the_garbage_collector(device):
         finally:
             gc.enable()
     assert is_freed
+
+
+def test_a_hook_may_update_a_cotangent_that_a_derivative_has_had():
+    def use(f, x):
+        u = f(x)
+        u.register_hook(lambda gradient: gradient.clamp_(-0.1, 0.1))
+        return grad((u + slope(u, x)).square().sum(), x)
+
+    fast = nvprims.jit(torch.sin, executor="aten")
+    assert_close(use(fast, points("cpu")), use(torch.sin, points("cpu")))  # on one thread, the order is certain
+
+
+def test_checkpointed_chunks_go_backward_in_turn():
+    fast, events = nvprims.jit(network("cpu"), executor="aten"), []
+
+    def chunk(x):
+        events.append("computed")
+        u = fast(x)
+        return (u * slope(u, x)).square().mean()
+
+    chunks = [points("cpu") for _ in range(3)]
+    loss = sum(checkpoint(chunk, x, use_reentrant=False) for x in chunks)
+    for x in chunks:
+        x.register_post_accumulate_grad_hook(lambda x: events.append("done"))
+    events.clear()
+    loss.backward()
+    assert events == ["computed", "done"] * 3
+
+
+def test_a_derivative_may_have_no_history(device):
+    model, x = nn.Linear(2, 1).to(device, torch.float64), points(device)
+    u = nvprims.jit(model, executor="aten")(x)
+    model.requires_grad_(False)
+    assert_close(slope(u, x), model.weight.expand_as(x))
+
+
+def test_further_derivatives_of_a_retained_graph_trace_nothing(device):
+    x = points(device)
+    u = nvprims.jit(network(device), executor="aten")(x)
+    for _ in range(3):
+        with nvprims.record() as report:
+            (u * slope(u, x)).sum().backward(retain_graph=True)
+    assert not report.traces
