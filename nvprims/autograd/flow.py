@@ -41,6 +41,7 @@ class Group:
     results: tuple[int, ...]
     feeders: tuple[int, ...]  # the results that these are computed from, with no other result between
     reached_by: int  # these results, and all that are computed from their node
+    neighbours: tuple[int, ...]  # a result of each other node that these use only by an output which is no result
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,12 @@ def flow_of(results: Sequence[torch.Tensor]) -> Flow:
     through: dict[Any, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     direct: dict[Any, dict[int, int]] = defaultdict(lambda: defaultdict(int))  # with no other result between
     fed: dict[int, int] = {}  # the results that each one feeds directly
+    beside: dict[int, int] = {}  # for one result of a node, those that use its other outputs directly
     order = autograd_nodes(results)
     for node in order:
+        if node in own:
+            others = _union(users for output, users in direct[node].items() if output not in own[node])
+            beside[min(map(min, own[node].values()))] = others & ~_union(direct[node][output] for output in own[node])
         for output, numbers in own.get(node, {}).items():
             fed[numbers[0]] = direct[node][output]
             direct[node][output] = bits(numbers)
@@ -87,5 +92,6 @@ def flow_of(results: Sequence[torch.Tensor]) -> Flow:
         if node in own:
             members = sorted(number for numbers in own[node].values() for number in numbers)
             feeders = sorted(number for number, users in fed.items() if users & bits(members))
-            groups.append(Group(tuple(members), tuple(feeders), _union(through[node].values())))
+            neighbours = sorted(number for number, users in beside.items() if users & bits(members))
+            groups.append(Group(tuple(members), tuple(feeders), _union(through[node].values()), tuple(neighbours)))
     return Flow(groups, {node: list(through[node].values()) for node in order})

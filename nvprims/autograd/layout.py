@@ -17,13 +17,14 @@ from nvprims.autograd.needs import Needs
 
 
 class NodeLayout(NamedTuple):
-    """A node's edges lead to its inputs, then its feeders, then its tokens."""
+    """A node's edges lead to its inputs, its feeders, its tokens and its neighbours. The last two get no gradient."""
 
     number: int
     results: tuple[int, ...]  # with none, it returns a token
     inputs: tuple[int, ...]
     feeders: tuple[int, ...] = ()
     tokens: tuple[int, ...] = ()  # by the number of the node
+    neighbours: tuple[int, ...] = ()
     revisited: tuple[int, ...] = ()  # those of its results that a second derivative goes through
     feeds: bool = False  # whether one of its results is a feeder
 
@@ -91,6 +92,7 @@ def _lay_out(groups: Sequence[Group], reached_by: Mapping[int, int], revisited: 
                 inputs=tuple(own_inputs if group is groups[0] else ()),
                 feeders=group.feeders,
                 tokens=tuple(n for n, results in enumerate(classes) if results & members and not results & fed_by),
+                neighbours=group.neighbours,
                 revisited=tuple(j for j in group.results if j in revisited),
                 feeds=not feeders.isdisjoint(group.results),
             )

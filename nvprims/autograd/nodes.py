@@ -67,7 +67,13 @@ class Fused(torch.autograd.Function):
         else:
             gradients = call.current_pass().visit(layout, arrived)
         keys = (*layout.inputs, *map(of_result, layout.feeders)) if layout.feeders else layout.inputs
-        return None, None, None, *map(gradients.pop, keys, repeat(None)), *[None] * len(layout.tokens)
+        return (
+            None,
+            None,
+            None,
+            *map(gradients.pop, keys, repeat(None)),
+            *[None] * len(layout.tokens + layout.neighbours),
+        )
 
 
 def _note_hook(ctx: Any) -> None:
@@ -153,6 +159,7 @@ class Call:
                 continue
             edges += [outputs[places[j]] for j in layout.feeders]
             edges += [tokens[number] for number in layout.tokens]
+            edges += [outputs[places[j]] for j in layout.neighbours]
             results = _apply(self, layout, tuple([outputs[places[j]] for j in layout.results]), *edges)
             if layout.feeds:
                 self._feeders += map(weakref.ref, results)

@@ -5,7 +5,6 @@ For a long run: `python -m tests.fuzz.autograd_uses FIRST_SEED COUNT [EXECUTOR]`
 """
 
 import random
-import re
 import sys
 import traceback
 from dataclasses import dataclass, field
@@ -218,18 +217,7 @@ def check(program, way, device):
         is_exact = all(each["order"] == 1 and not each["derivatives"] for each in program.passes[: number + 1])
         if not is_exact:
             ours, theirs = ((*seen[:2], [_significant(calls) for calls in seen[2]]) for seen in (ours, theirs))
-        elif _has_a_pair(program):
-            ours, theirs = ((*seen[:2], [_defined(calls) for calls in seen[2]]) for seen in (ours, theirs))
         _compare(ours, theirs, is_exact)
-
-
-def _has_a_pair(program):
-    """Eager calls the hook of an unused result with None, if its operator has another result that is used."""
-    return re.search(r"\bw\d", program.source)
-
-
-def _defined(calls):
-    return [gradient for gradient in calls if gradient is not None]
 
 
 def _significant(calls):

@@ -230,6 +230,22 @@ def test_independent_results(way, use, device):
     agree(Way(way, "aten"), device, heads, use)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_results_meet_at_an_operator_that_has_several(way, device):
+    def fn(a, b):
+        inner, outer = (a * b).sin().chunk(2)
+        return outer, inner.exp()
+
+    def use(f, a, b):
+        (outer, other), calls = f(a, b), []
+        outer.register_hook(calls.append)
+        other.retain_grad()
+        found = grad(other.sum(), outer, retain_graph=True, allow_unused=True)
+        return found, other.grad.clone(), grad(other.sum(), a), calls
+
+    agree(Way(way, "aten"), device, fn, use)
+
+
 def test_a_constant_gradient_beside_an_unused_result_is_zero_and_not_none(device):
     agree(Way("jit", "aten"), device, lambda a, b: (a.sin(), a.round() + b), lambda f, a, b: grad(f(a, b)[1].sum(), a))
 
