@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+import prims
 from nvprims.autograd.joint import Joint
 from prims.graph import PICK, Graph, Node, ancestors
 from prims.prim import Spec
@@ -38,8 +39,14 @@ def needs_of(joint: Joint, saved_outputs: Collection[Node]) -> Needs:
         inputs=sorted({position[node] for node in behind if node in position}),
         updates={node: updates[node] for node in behind if node in updates},
         draws=[node for node in dict.fromkeys(behind) if node in draws],
-        revisited=[j for j, k in enumerate(joint.differentiable) if j in unsure or outputs[k].root in upstream],
+        revisited=[j for j, k in enumerate(joint.differentiable) if j in unsure or _is_among(outputs[k], upstream)],
     )
+
+
+def _is_among(result: Node, nodes: set[Node]) -> bool:
+    """Of two results that are computed alike one is a copy, while its derivative reads the other."""
+    root = result.root
+    return root in nodes or (root.prim is prims.clone and root.operands[0].root in nodes)
 
 
 def costly_values(graph: Graph, outputs: int) -> list[Node]:

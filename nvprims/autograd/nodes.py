@@ -330,7 +330,10 @@ class Call:
         heirs = [heir for own, ref in later if bits(own.results) & ~visited and (heir := ref()) is not None]
         node: Any = self.nodes[layout.number]()
         if heirs and node.edges and not hasattr(node, "has_heirs"):
-            node.has_heirs, edges = True, dict(zip(node.edges, node.saved_tensors))
+            try:
+                node.has_heirs, edges = True, dict(zip(node.edges, node.saved_tensors))
+            except RuntimeError:  # an earlier backward has freed them, and has been through all results
+                return
             for heir in heirs:
                 vars(heir).setdefault("inherited", {})[layout.number] = edges
 
@@ -338,7 +341,7 @@ class Call:
 class Pass:
     """What the nodes of one call share during one run of autograd's engine."""
 
-    __slots__ = ("_call", "_staged", "_retains", "_pending", "_gradients", "_visited", "_unpacked")
+    __slots__ = ("_call", "_staged", "_retains", "_pending", "_gradients", "_visited", "_unpacked", "_goes_on")
 
     def __init__(self, call: Call, staged: bool) -> None:
         self._call, self._staged, self._retains = call, staged, graph_is_retained()
@@ -346,6 +349,7 @@ class Pass:
         self._gradients: Gradients = {}  # those that no node has handed on yet
         self._visited = 0  # the results whose nodes have run
         self._unpacked: dict[int, Any] = {}
+        self._goes_on = False  # to an input; else it only takes the gradients of results
 
     def visit(self, layout: NodeLayout, arrived: Sequence[Any]) -> Gradients:
         for j in layout.results:
@@ -356,6 +360,7 @@ class Pass:
             self._differentiate(dict(zip(layout.results, arrived)), layout.feeders, 0, False)
             return self._gradients
         self._pending.update(zip(layout.results, arrived))
+        self._goes_on |= bool(layout.inputs)
         if layout.inputs and self._pending:
             pending, self._pending = self._pending, {}
             is_all = not self._more_will_arrive()
@@ -363,7 +368,7 @@ class Pass:
         return self._gradients
 
     def finish(self) -> None:
-        if not self._retains:
+        if self._goes_on and not self._retains:
             self._call.saved.spend(self._visited)
 
     def _has_visited_all(self) -> bool:

@@ -246,6 +246,35 @@ def test_results_meet_at_an_operator_that_has_several(way, device):
     agree(Way(way, "aten"), device, fn, use)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_second_derivative_goes_through_each_of_two_equal_results(way, device):
+    def use(f, a, b):
+        first, second = f(a, b)
+        return grad(grad((first * b + second).sum(), a, create_graph=True)[0].square().sum(), [first, second])
+
+    agree(Way(way, "aten"), device, lambda a, b: (a.tanh(), a.tanh()), use)
+
+
+def test_a_result_that_saves_nothing_goes_backward_again_alone(device):
+    def use(f, a, b):
+        first, second = f(a + 1, b)
+        (first.sum() + second.sum()).backward()
+        return grad(second.sum(), a)
+
+    agree(Way("jit", "aten"), device, lambda a, b: (a.tanh(), a.flip(0)), use)
+
+
+def test_a_backward_that_stops_at_a_result_frees_nothing_beside_it(device):
+    def use(f, a, b):
+        inner, outer = f(a, b)
+        return grad(outer.sum(), inner), grad(outer.sum(), b)
+
+    def fn(a, b):
+        return (inner := a * 2), inner + b.std(0)
+
+    agree(Way("jit", "aten"), device, fn, use)
+
+
 def test_a_constant_gradient_beside_an_unused_result_is_zero_and_not_none(device):
     agree(Way("jit", "aten"), device, lambda a, b: (a.sin(), a.round() + b), lambda f, a, b: grad(f(a, b)[1].sum(), a))
 
