@@ -1,5 +1,5 @@
 """Checks all that a user can observe of autograd against eager: results that feed results, subsets of them, hooks,
-`retain_grad`, `autograd.grad`, backward in turn, and higher derivatives.
+`retain_grad`, `autograd.grad`, backward in turn, higher derivatives, and losses of several.
 
 For a long run: `python -m tests.fuzz.autograd_uses FIRST_SEED COUNT [EXECUTOR]`. By default no kernel is built.
 """
@@ -208,7 +208,7 @@ def check(program, way, device):
         for seen in observe(program, scope["f"], device, len(program.passes)):
             expected.append(seen)
     except RuntimeError as failure:
-        if "a second time" not in str(failure):
+        if "a second time" not in str(failure) and "ZeroTensors are immutable" not in str(failure):
             raise
     with way.block():
         got = list(observe(program, way.wrap(scope["f"]), device, len(expected) - 1))
