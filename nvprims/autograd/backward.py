@@ -23,6 +23,7 @@ _MOST_VARIANTS = 64
 
 Layouts = tuple[tuple[Shape, bool] | None, ...]  # of each cotangent: its strides, and whether it is misaligned
 Wanted = tuple[int, ...] | None  # None for all
+Gradients = dict[int, Any]  # by the position of an input, or by `of_result`
 
 
 def of_result(result: int) -> int:
@@ -41,7 +42,7 @@ class Variant(NamedTuple):
     unchecked: Sequence[int] = ()  # results of PyTorch's that kernels read, which may not lie as their shape rule said
     specs: Callable[[Sizes], Sequence[Spec]] = lambda sizes: ()  # of those
 
-    def run(self, inputs: list[torch.Tensor], sizes: Sizes) -> dict[int, Any]:
+    def run(self, inputs: list[torch.Tensor], sizes: Sizes) -> Gradients:
         """It empties `inputs`, so that each is freed after its last use."""
         if self.program is None:
             return dict(zip(self.gives, evaluate(self.graph.with_sizes(sizes), inputs)))

@@ -6,25 +6,44 @@ that is still to run and has the edges that it shares with others. So the last o
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nvprims import torch_hooks
+from nvprims.autograd.backward import Gradients, Wanted
 from nvprims.autograd.combined import Combination, Combined, Order, combined_for
 from nvprims.autograd.flow import bits
-from nvprims.autograd.replays import Derivative
-from nvprims.autograd.saved import in_layout
+from nvprims.autograd.layout import Wiring
+from nvprims.autograd.replays import Derivative, Replays
+from nvprims.autograd.saved import Saved, in_layout
+from nvprims.autograd.symbolic import Sizes
 from refs.tracing.recorder import is_plain
 
-if TYPE_CHECKING:
-    from nvprims.autograd.nodes import Call, Gradients
-
 _MOST_MEMBERS = 16  # a Jacobian may be taken row by row, and each member is traced again
+
+
+class Call(Protocol):
+    """What a family uses of a call of `nodes.py`."""
+
+    member: "Member | None"
+    nodes: list[weakref.ref[Any]]
+    wiring: Wiring
+    replays: Replays
+    saved: Saved
+    sizes: Sizes
+
+    def edges(self) -> dict[int, tuple[Any, int]]: ...
+
+    def wanted(self, results: int) -> tuple[int, ...]: ...
+
+    def differentiate(
+        self, cotangents: list[Any], cuts: tuple[int, ...], spent: int, unpacked: dict[int, Any], only: Wanted = None
+    ) -> Gradients: ...
 
 
 class Arrival(NamedTuple):
     """The arguments of `Call.differentiate`, for a backward that does not stop at a result."""
 
-    call: "Call"
+    call: Call
     cotangents: list[Any]
     spent: int
     unpacked: dict[int, Any]
@@ -74,7 +93,7 @@ class Family:
 class Member:
     """`to_first` has the input of the first call that each of its own stands for."""
 
-    def __init__(self, family: Family, call: "Call", order: Order, to_first: dict[int, int]) -> None:
+    def __init__(self, family: Family, call: Call, order: Order, to_first: dict[int, int]) -> None:
         self.family, self.to_first = family, to_first
         with family.lock:
             self.number = len(family.orders)
@@ -83,7 +102,7 @@ class Member:
             if len(call.nodes) == 1:
                 family.takers += call.nodes
 
-    def arrive(self, arrival: Arrival) -> "Gradients":
+    def arrive(self, arrival: Arrival) -> Gradients:
         """What the member's nodes are to hand to autograd."""
         with self.family.lock:
             now = self.family.current_round()
@@ -98,7 +117,7 @@ class Member:
         found = _differentiate(sorted([*held, arrival], key=lambda each: each.member.number), self)
         return {i: found.pop(first) for i, first in self.to_first.items() if first in found}
 
-    def _taker(self, call: "Call", now: Round) -> "Member | None":
+    def _taker(self, call: Call, now: Round) -> "Member | None":
         for ref in self.family.takers:
             node: Any = ref()
             other = node and node.call.member
@@ -108,10 +127,10 @@ class Member:
                 return other
         return None
 
-    def _shared_edges(self, call: "Call") -> set[tuple[int, Any]]:
+    def _shared_edges(self, call: Call) -> set[tuple[int, Any]]:
         return {(self.to_first[i], edge) for i, edge in call.edges().items() if self.to_first[i] in self.family.shared}
 
-    def _unshared_gradients(self, arrival: Arrival) -> "Gradients":
+    def _unshared_gradients(self, arrival: Arrival) -> Gradients:
         """Those that no other member could hand on, as of a last bias. Only the first call has any."""
         call, cotangents, _, unpacked = arrival
         if self.number or not (own := tuple([i for i in arrival.wanted if i not in self.family.shared])):
@@ -120,7 +139,7 @@ class Member:
         return {i: found[i] for i in own if i in found}
 
 
-def adopt(parent: "Call", child: "Call", derivative: Derivative) -> None:
+def adopt(parent: Call, child: Call, derivative: Derivative) -> None:
     """Makes a call that computes a derivative a member of the family of the call that it is a derivative of."""
     if parent.member is None and not parent.replays.is_derivative:
         parent.member = Member(Family(), parent, Order(parent.replays), {i: i for i in parent.wiring.reached_by})
@@ -136,7 +155,7 @@ def _is_sure_to_run(node: Any) -> bool:
     return torch_hooks.runs_whole_graph() or not torch_hooks.may_be_requested(lambda other: other is node)
 
 
-def _differentiate(arrivals: list[Arrival], last: Member) -> "Gradients":
+def _differentiate(arrivals: list[Arrival], last: Member) -> Gradients:
     """Keyed by the inputs of the first call. Only those that the `last` member has need be there."""
     working = [each for each in arrivals if each.present]
     if len(working) > 1 and (prepared := _prepare(working, last)):

@@ -17,7 +17,7 @@ import torch
 from executors import events
 from executors.program import Fallback
 from nvprims import torch_hooks
-from nvprims.autograd.backward import Backward, Wanted, of_result
+from nvprims.autograd.backward import Backward, Gradients, Wanted, of_result
 from nvprims.autograd.double_backward import Request
 from nvprims.autograd.family import Arrival, Member, adopt
 from nvprims.autograd.flow import bits
@@ -37,8 +37,6 @@ from refs.core.value import Untraceable
 from refs.tracing.recorder import is_plain
 
 _ALL = -1  # as a set of results
-
-Gradients = dict[int, Any]  # by the position of an input, or by `of_result`
 
 
 class Fused(torch.autograd.Function):

@@ -166,9 +166,12 @@ def test_all_orders_see_the_same_dropout(device, executor):
 
 
 def test_statistics_are_updated_once(device, executor):
+    def step(f, model, x):
+        u = f(x)
+        return gradients(model, (u * slope(u.square(), x) + slope(u, x)).sum(), x)
+
     eager, ours = (network(device, nn.BatchNorm1d(8)) for _ in range(2))
-    expected = gradients(eager, burgers(eager, x := points(device)), x)
-    assert_close(gradients(ours, burgers(nvprims.jit(ours, executor=executor), x := points(device)), x), expected)
+    assert_close(step(nvprims.jit(ours, executor=executor), ours, points(device)), step(eager, eager, points(device)))
     assert_close(ours.state_dict(), eager.state_dict())
 
 

@@ -255,7 +255,7 @@ def test_results_that_only_later_steps_take_share_one_node(device, executor):
 
 
 def test_a_question_about_the_machine_cuts_nothing(device, executor):
-    if device == "cpu" and torch.__version__ < "2.13":
+    if device == "cpu" and (torch.__version__ < "2.13" or torch.backends.cudnn.is_available()):
         pytest.skip("Dynamo itself breaks the graph there")
     ask = torch.cuda.get_device_capability if device == "cuda" else torch.backends.cudnn.version
     fast, x = Way("backend", executor).wrap(lambda x: (x.sin(), ask())[0].cos()), torch.randn(9, device=device)
