@@ -53,6 +53,12 @@ class Place:
         else:
             self.require("{0} is {1} or type({0}) is type({1}) and {0} == {1}", value)
 
+    def require_same_ints(self) -> None:
+        """For a tuple. A convolution has four, and they are nearly always the very same objects."""
+        types = " and ".join(f"type({{0}}[{i}]) is int" for i in range(len(self.value)))
+        alike = f"type({{0}}) is tuple and len({{0}}) == {len(self.value)} and {types} and {{0}} == {{1}}"
+        self.require(f"{{0}} is {{1}} or {alike}", self.value)
+
 
 def literal(key: Any) -> str:
     """A string or a number as it is written in a step or a test."""

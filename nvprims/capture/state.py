@@ -93,6 +93,8 @@ class State:
             elif kind in _PARTS or (kind is types.BuiltinMethodType and _is_function_apply(value)):
                 # Some are made afresh all the time, so their identity means nothing.
                 self._parts(place)
+            elif kind is tuple and _is_shape(value) and not _is_copied(place):
+                place.require_same_ints()
             elif kind is tuple:
                 self._sequence(place)
             elif allowed.is_trusted(value):
@@ -359,6 +361,10 @@ def _is_copied(place: Place) -> bool:
     parent = place.parent
     plain = type(place.value) in (tuple, list, dict) or hasattr(place.value, "_fields")
     return plain and (place.argument if parent is None else place.step.startswith("{}[") and _is_copied(parent))
+
+
+def _is_shape(items: tuple) -> bool:
+    return 0 < len(items) <= 8 and all(type(item) is int for item in items)
 
 
 def _is_plain_key(key: Any) -> bool:

@@ -305,3 +305,14 @@ def test_a_frame_on_which_dynamo_fails_runs_eagerly_and_warns(x, monkeypatch):
     monkeypatch.setattr(TensorVariable, "call_method", failing)
     with pytest.warns(UserWarning, match="a part of .* Dynamo failed: a bug"):
         assert_close(jit(fn)(x), fn(x))
+
+
+def test_a_captured_tuple_of_ints_is_guarded_by_value_and_type():
+    box = {"steps": (1, 2)}
+
+    def fn(x):
+        return x * box["steps"][0] + box["steps"][-1]
+
+    fast, x = jit(fn), torch.arange(3)
+    for box["steps"] in [(1, 2), tuple(range(1, 3)), (1, 3), (1.0, 3), (1, 3, 4), [1, 5], (torch.tensor(2), 3)]:
+        assert_close(fast(x), fn(x))
