@@ -1,12 +1,14 @@
 """One captured graph of a part, with all that a call does around it.
 
 Every result is copied out of the graph's memory into a new tensor, so no later call can overwrite it. Only tensors that
-are saved for backward stay where they are. Those are *lent*: the graph does not run again until all have died.
+are saved for backward stay where they are. Those are *lent*: each call gets the same objects, and the graph does not
+run again while anything else refers to one of them, or to its memory.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import repeat
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -48,14 +50,14 @@ class Recording:
         order = {k: place for place, k in enumerate([*copied, *lent])}
         self._in_order = picker([order[k] for k in range(len(results))])
 
-        self._shapes, self._strides = [tuple(results[k].shape) for k in lent], [results[k].stride() for k in lent]
-        self._lent = self._lend([results[k] for k in lent])
+        self._lent = [reinterpret(results[k], tuple(results[k].shape), results[k].stride(), 0) for k in lent]
         self._storages = list({tensor.untyped_storage() for tensor in self._lent})
         self._users = user_counter(self._storages)
         LENT.update(self._storages)
         results.clear()
         if self._users() != len(lent):
             raise CaptureError("something else holds a tensor that is saved for backward")
+        self._when_returned = self._holders()
 
     def _capture(
         self,
@@ -92,23 +94,25 @@ class Recording:
     def _copies(self, tensors: Sequence[torch.Tensor], inward: bool) -> Copies:
         return Copies(self._target, [(address_of(tensor), extent_of(tensor)) for tensor in tensors], inward)
 
-    def _lend(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return list(map(reinterpret, tensors, self._shapes, self._strides, repeat(0)))
+    def _holders(self) -> int:
+        return sum(map(sys.getrefcount, self._lent)) + self._users()
 
     def replay(self, inputs: list[torch.Tensor], addresses: list[int], out: Any, stream: int) -> list | None:
         """The part's results. None if the graph does not hold for these inputs, or if it has lent its memory."""
         if self._pinned(addresses) != self._addresses or forms_of(self._checked(inputs)) != self._forms:
             return None
         with self.pool.lock:
-            if self._lent and self._users() != len(self._lent):
+            if self._lent and self._holders() != self._when_returned:
                 return None
             empty = self._target.empty
-            supplied = repeat(None) if out is None else self._copied(out)
             # Allocating may fail, so it comes before anything is updated.
-            results = [empty(*layout) if to is None else to for layout, to in zip(self._layouts, supplied)]
+            if out is None:
+                results = list(starmap(empty, self._layouts))
+            else:
+                results = [empty(*each) if to is None else to for each, to in zip(self._layouts, self._copied(out))]
             for launch in self._host_launches:
                 launch.update(self._graph, inputs)
             self._copy_in.run(self._staged(addresses), stream)
             self._graph.launch(stream)
             self._copy_out.run([*map(address_of, results), *self._updated(addresses)], stream)
-            return list(self._in_order(results + self._lend(self._lent))) if self._lent else results
+            return list(self._in_order(results + self._lent)) if self._lent else results

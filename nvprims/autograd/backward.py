@@ -18,6 +18,7 @@ from nvprims.autograd.symbolic import Sizes, with_values
 from prims.graph import PICK, Graph, Node
 from prims.layout import Shape, same_strides
 from prims.prim import Spec
+from refs.tracing.fallback import FALLBACK
 
 _MOST_VARIANTS = 64
 
@@ -41,14 +42,17 @@ class Variant(NamedTuple):
     program: Program | None = None
     unchecked: Sequence[int] = ()  # results of PyTorch's that kernels read, which may not lie as their shape rule said
     specs: Callable[[Sizes], Sequence[Spec]] = lambda sizes: ()  # of those
+    hides_inputs: bool = False  # whether no code of the user's is given one. A gradient is never a saved tensor
 
     def run(self, inputs: list[torch.Tensor], sizes: Sizes) -> Gradients:
         """It empties `inputs`, so that each is freed after its last use."""
         if self.program is None:
             return dict(zip(self.gives, evaluate(self.graph.with_sizes(sizes), inputs)))
         for k, spec in zip(self.unchecked, self.specs(sizes)) if self.unchecked else ():
-            if inputs[k].shape == spec.shape:  # a library's workspace has a size of its own
-                inputs[k] = in_layout(inputs[k], spec)
+            tensor = inputs[k]
+            fits = tensor.stride() == spec.strides and tensor.dtype is spec.dtype and not tensor.data_ptr() & 15
+            if not fits and tensor.shape == spec.shape:  # a library's workspace has a size of its own
+                inputs[k] = in_layout(tensor, spec)
         return dict(zip(self.gives, self.program.run(inputs, None, sizes)))
 
 
@@ -139,4 +143,5 @@ class Backward:
         in_kernels = {operand for node in by_address for operand in node.operands}
         unchecked = [i for i, k in enumerate(reads) if k in self._from_library and graph.inputs[i] in in_kernels]
         specs = with_values([graph.inputs[i].spec for i in unchecked], self._graph.symbols)
-        return variant._replace(program=program, unchecked=unchecked, specs=specs)
+        hides = not any(node.prim is FALLBACK for node in graph.nodes)
+        return variant._replace(program=program, unchecked=unchecked, specs=specs, hides_inputs=hides)

@@ -216,7 +216,7 @@ class Call:
         if wanted is not None and len(wanted) == len(wiring.reached_by):
             wanted = None
         variant = (self._backward.fused if is_fused else self._backward.unfused)(cotangents, self.sizes, cuts, wanted)
-        inputs = self.saved.take(variant.reads, unpacked)
+        inputs = self.saved.take(variant.reads, unpacked, variant.hides_inputs)
         inputs += [cotangent for cotangent in cotangents if cotangent is not None]
         if spent and variant.is_apart:
             self.saved.free(variant.reads)

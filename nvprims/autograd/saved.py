@@ -55,8 +55,7 @@ class Saved:
         self._unpack, self._versions = unpack, []
 
     def _versions_now(self) -> list[int]:
-        tensors = self._tensors
-        return [version_of(tensors[k]) for k in self._keeping.versioned]
+        return list(map(version_of, map(self._tensors.__getitem__, self._keeping.versioned)))
 
     def is_freed(self, k: int) -> bool:
         return self._tensors[k] is FREED
@@ -87,12 +86,15 @@ class Saved:
                     f"version {versions[k]}, and it is at version {version_of(tensors[k])}"
                 )
 
-    def take(self, wanted: Sequence[int], unpacked: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-        """`unpacked` has what hooks have returned in this backward: checkpointing gives each tensor only once."""
+    def take(self, wanted: Sequence[int], unpacked: dict[int, torch.Tensor], for_kernels: bool = False) -> list[Any]:
+        """`unpacked` has what hooks have returned in this backward: checkpointing gives each tensor only once.
+
+        A CUDA graph lends the same objects to every call. So what the user might get hold of is an alias.
+        """
         self.check(wanted)
         tensors = self._tensors
         if self._unpack is None:
-            return [tensors[k] for k in wanted]
+            return [tensors[k] for k in wanted] if for_kernels else [tensors[k].detach() for k in wanted]
         for k in wanted:
             if k not in unpacked:
                 packed, spec, misalignment = tensors[k]

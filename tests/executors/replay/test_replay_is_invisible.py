@@ -226,6 +226,30 @@ def test_second_derivatives_are_those_without_replay(with_value, compiled, watch
     assert watch.replays > CALLS
 
 
+def test_a_gradient_may_be_a_saved_tensor_and_be_changed(compiled, watch, new):
+    class Steered(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(product := layers(x, w) @ w)
+            return product * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.saved_tensors[0], None
+
+    def fn(x, w):
+        return Steered.apply(x, w).sum()
+
+    fast, w = compiled(fn), new()
+    for _ in range(CALLS + 2):
+        x = new(requires_grad=True)
+        (gradient,) = torch.autograd.grad(fast(x, w), x)
+        assert_close(gradient, torch.autograd.grad(fn(x, w), x)[0])
+        gradient.data = torch.zeros_like(gradient)
+        del gradient
+    assert watch.replays
+
+
 def test_a_python_float_may_change(compiled, watch, new):
     def fn(x, w, scale):
         return layers(x, w) * scale
