@@ -13,7 +13,7 @@ from executors.options import Options
 from executors.partition.cotangents import specialise
 from executors.partition.split import is_call
 from executors.program import Program, ReplayNote
-from nvprims.autograd.saved import in_layout
+from nvprims.autograd.saved import in_layout, readable
 from nvprims.autograd.symbolic import Sizes, with_values
 from prims.graph import PICK, Graph, Node
 from prims.layout import Shape, same_strides
@@ -49,10 +49,7 @@ class Variant(NamedTuple):
         if self.program is None:
             return dict(zip(self.gives, evaluate(self.graph.with_sizes(sizes), inputs)))
         for k, spec in zip(self.unchecked, self.specs(sizes)) if self.unchecked else ():
-            tensor = inputs[k]
-            fits = tensor.stride() == spec.strides and tensor.dtype is spec.dtype and not tensor.data_ptr() & 15
-            if not fits and tensor.shape == spec.shape:  # a library's workspace has a size of its own
-                inputs[k] = in_layout(tensor, spec)
+            inputs[k] = readable(inputs[k], spec)
         return dict(zip(self.gives, self.program.run(inputs, None, sizes)))
 
 

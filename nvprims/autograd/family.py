@@ -14,7 +14,7 @@ from nvprims.autograd.combined import Combination, Combined, Order, combined_for
 from nvprims.autograd.flow import bits
 from nvprims.autograd.layout import Wiring
 from nvprims.autograd.replays import Derivative, Replays
-from nvprims.autograd.saved import Saved, in_layout
+from nvprims.autograd.saved import Saved, readable
 from nvprims.autograd.symbolic import Sizes
 from refs.tracing.recorder import is_plain
 
@@ -190,10 +190,8 @@ def _prepare(arrivals: list[Arrival], last: Member) -> tuple[Combined, list[Any]
     tensors = []
     for number, places in combined.reads.items():
         tensors += by_number[number].call.saved.take(places, by_number[number].unpacked)
-    return combined, [
-        in_layout(tensor, spec, i in combined.misaligned) if tensor.shape == spec.shape else tensor  # as for a replay
-        for i, (tensor, spec) in enumerate(zip(tensors + cotangents, combined.specs(sizes)))
-    ]
+    given = enumerate(zip(tensors + cotangents, combined.specs(sizes)))
+    return combined, [readable(tensor, spec, i in combined.misaligned) for i, (tensor, spec) in given]
 
 
 def _lineage(orders: list[Order], numbers: list[int]) -> tuple[tuple[Order, ...], dict[int, int]]:

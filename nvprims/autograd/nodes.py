@@ -23,7 +23,7 @@ from nvprims.autograd.family import Arrival, Member, adopt
 from nvprims.autograd.flow import bits
 from nvprims.autograd.layout import NodeLayout, Wiring
 from nvprims.autograd.replays import Replays
-from nvprims.autograd.saved import Saved, in_layout
+from nvprims.autograd.saved import Saved, readable
 from nvprims.autograd.symbolic import Sizes
 from nvprims.torch_hooks import (
     graph_is_retained,
@@ -250,9 +250,7 @@ class Call:
         values, histories = [], []
         for source, spec in zip(replay.sources, replay.specs(self.sizes)):
             tensor = saved[source.saved] if source.saved is not None else given[source.cotangent]  # type: ignore[index]
-            if tensor.shape == spec.shape:  # a library's workspace has a size of its own
-                tensor = in_layout(tensor, spec, source.saved in self.replays.misaligned)
-            values.append(tensor)
+            values.append(readable(tensor, spec, source.saved in self.replays.misaligned))
         edges: dict[int, dict[int, torch.Tensor]] = {}
         for i, source in enumerate(replay.sources):
             histories.append(values[i] if source.history is None else self._history(source.history, edges))

@@ -138,6 +138,12 @@ def _as_packed(tensor: Any, spec: Spec, misaligned: bool) -> torch.Tensor:
     return in_layout(tensor, spec, misaligned)
 
 
+def readable(tensor: torch.Tensor, spec: Spec, misaligned: bool = False) -> torch.Tensor:
+    """As `in_layout`, for a plain tensor on the right device. A library's workspace may be of any size."""
+    fits = tensor.stride() == spec.strides and tensor.dtype is spec.dtype and not tensor.data_ptr() & 15
+    return tensor if fits or tensor.shape != spec.shape else in_layout(tensor, spec, misaligned)
+
+
 def in_layout(tensor: torch.Tensor, spec: Spec, misaligned: bool = False) -> torch.Tensor:
     """The tensor if a program that was built for this spec can read it, else a copy that it can."""
     shape, dtype, device, strides, _ = spec
