@@ -17,7 +17,7 @@ from executors.replay.memory import IDLE_WHEN_SHORT, Memory
 from executors.replay.parts import is_work, mentions, written_by
 from executors.replay.placement import Placement, Places
 from executors.replay.recording import Recording
-from executors.replay.tensors import extent_of, forms_of, picker
+from executors.replay.tensors import LENT, extent_of, forms_of, picker
 from executors.torch_hooks import address_of, library_settings, saving_is_hooked
 
 MOST_GRAPHS = 64  # of one part: for other parameters, streams or settings, and for forwards that await their backward
@@ -105,7 +105,11 @@ class Replayer:
             # The libraries set themselves up for each thread, which they must have done before a capture.
             forms, thread = forms_of(picker(places.checked)(inputs)), threading.get_ident()
             key = (thread, context, places.staged, tuple(picker(places.pinned)(addresses)), forms)
-            if self._sightings.store(key, self._sightings.get(key, 0) + 1) < self._patience:
+            # The graph that has lent an input has seen its own calls recur.
+            is_lent = any(tensor.untyped_storage() in LENT for tensor in picker(places.pinned)(inputs))
+            credit = is_lent and self._sightings.get((thread, context), False)
+            self._sightings.store((thread, context), True)
+            if self._sightings.store(key, self._sightings.get(key, 0) + 1) + credit < self._patience:
                 return None
             self._sightings.pop(key)
             return self._capture(inputs, context, places)

@@ -184,7 +184,7 @@ def test_training_keeps_gradients_and_statistics(compiled, watch, device, new, e
                 each.zero_grad()
     assert_close(kept[::2], kept[1::2], rtol=1e-4, atol=1e-5)
     assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-5)
-    assert (watch.graphs, watch.replays) == (2, CALLS - 2 + CALLS - 3)
+    assert (watch.graphs, watch.replays) == (2, 2 * (CALLS - 2))
 
 
 def test_several_forwards_may_precede_a_backward(compiled, watch, net, new):
