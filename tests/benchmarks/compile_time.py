@@ -36,10 +36,12 @@ def chain(length: int, rows: bool):
     """The steps are drawn at random, so that no two kernels are the same. With `rows`, one in 50 is a reduction."""
     generator = random.Random(0)
     steps = [(lambda x, y: x.softmax(-1)) if rows and i % 50 == 49 else generator.choice(STEPS) for i in range(length)]
+    blocks = [steps[i : i + 500] for i in range(0, length, 500)]  # `jit` leaves a list of thousands to Dynamo
 
     def fn(x, y):
-        for step in steps:
-            x = step(x, y)
+        for block in blocks:
+            for step in block:
+                x = step(x, y)
         return x
 
     return fn
