@@ -65,13 +65,8 @@ class Fused(torch.autograd.Function):
         else:
             gradients = call.current_pass().visit(layout, arrived)
         keys = (*layout.inputs, *map(of_result, layout.feeders)) if layout.feeders else layout.inputs
-        return (
-            None,
-            None,
-            None,
-            *map(gradients.pop, keys, repeat(None)),
-            *[None] * len(layout.tokens + layout.neighbours),
-        )
+        idle = [None] * len(layout.tokens + layout.neighbours)
+        return None, None, None, *map(gradients.pop, keys, repeat(None)), *idle
 
 
 def _note_hook(ctx: Any) -> None:
