@@ -7,14 +7,12 @@ eager. So it sums their gradients at the activations, and each product is differ
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from executors import events
 from executors.driver.compile import compile_graph
 from executors.partition.split import is_call
 from executors.program import Program
 from nvprims import torch_hooks
-from nvprims.autograd.double_backward import cut_at_inputs
+from nvprims.autograd.double_backward import cut_at_inputs, retracing
 from nvprims.autograd.replay import OnProxies, Retracer, play
 from nvprims.autograd.replays import Derivative, Replays
 from nvprims.autograd.symbolic import Sizes, further_guards, guard_of, with_values
@@ -82,14 +80,10 @@ def _compile(combination: Combination) -> Combined:
 
 
 def _trace(combination: Combination) -> tuple[Graph, list[tuple[int, int]], list[int]]:
-    with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
+    with retracing():
         tracing = _Tracing(combination)
         try:
             gradients = tracing.differentiate()
-        except Untraceable:
-            raise
-        except Exception as failure:  # going one by one tells whether eager fails too
-            raise Untraceable(f"tracing raised {type(failure).__name__}: {failure}") from failure
         finally:
             tracing.recorder.release()
     outputs = list(gradients.values())

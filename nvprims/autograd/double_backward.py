@@ -5,7 +5,8 @@ and whose tape gives the third. It also serves where dropping a missing cotangen
 A replay takes its values from what the call kept, and its histories from the edges of the call's nodes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,6 +63,18 @@ def cut_at_inputs(graph: Graph) -> Graph:
     return graph.of(new)
 
 
+@contextmanager
+def retracing() -> Iterator[None]:
+    """Surrounds a trace of a tape. If that fails, running it another way tells whether eager fails too."""
+    try:
+        with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
+            yield
+    except (Untraceable, Diverged):
+        raise
+    except Exception as failure:
+        raise Untraceable(f"tracing raised {type(failure).__name__}: {failure}") from failure
+
+
 @dataclass(frozen=True)
 class Replayer:
     tape: Tape
@@ -86,15 +99,7 @@ class Replayer:
             raise Untraceable(FIRST_ORDER)
         if self.tape.has_wrappers:
             raise Untraceable("it goes through the operators of a tensor subclass")
-        try:
-            return self._trace(request)
-        except (Untraceable, Diverged):
-            raise
-        except Exception as failure:  # running it eagerly tells whether eager fails too
-            raise Untraceable(f"tracing raised {type(failure).__name__}: {failure}") from failure
-
-    def _trace(self, request: Request) -> TracedBackward:
-        with torch_hooks.without_saving_hooks(), torch_hooks.without_autocast(), torch.enable_grad():
+        with retracing():
             first = Retracer(self.tape)
             try:
                 gradients, results, cotangents = self._first_pass(first, request)
