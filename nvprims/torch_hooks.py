@@ -181,10 +181,11 @@ def dynamo_settings(settings: dict[str, Any]) -> AbstractContextManager:
 
 
 def dynamo_methods() -> list[tuple[type, str]]:
-    """Those by which Dynamo interprets an instruction, interprets a call, and makes a variable of a value."""
+    """Those by which Dynamo interprets an instruction and a call, wraps a value, and applies a custom Function."""
     interpreter = torch._dynamo.symbolic_convert.InstructionTranslatorBase
     builder = torch._dynamo.variables.builder.VariableBuilder
-    return [(interpreter, "step"), (interpreter, "call_function"), (builder, "_wrap")]
+    application = torch._dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable
+    return [(interpreter, "step"), (interpreter, "call_function"), (builder, "_wrap"), (application, "call_function")]
 
 
 def number_type(variable: Any) -> type | None:
@@ -209,6 +210,14 @@ def callee_of(variable: Any) -> Any:
     variable = variable.realize()
     known = {**vars(type(variable)), **vars(variable)}
     return next((known[key] for key in ("value", "fn", "_fn", "name", "method_name") if key in known), None)
+
+
+def latest_application(interpreter: Any) -> tuple[Any, Any]:
+    """The node by which Dynamo has just applied a custom Function, and the graph of its backward."""
+    node = next(
+        node for node in reversed(interpreter.output.graph.nodes) if str(node.target) == "autograd_function_apply"
+    )
+    return node, interpreter.output.nn_modules[node.args[1].target]
 
 
 def as_python_number(builder: Any, scalar: Any) -> Any:

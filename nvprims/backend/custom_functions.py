@@ -23,16 +23,20 @@ _ACT_ON_GRAD_MODE = {
 def restore_grad_mode(application: Node, graph: GraphModule) -> None:
     """Call it while Dynamo compiles the frame. A backward that keeps its switches refuses a second derivative."""
     backward = operator.attrgetter(str(application.all_input_nodes[1].target))(graph)
-    switches = torch_hooks.grad_switches(backward)
-    inlined = torch_hooks.inlined_code()
-    if len(switches) != 2 or not inlined:
-        return
-    outside = len(nodes.frames_of(application))
-    frames = {frame for node in backward.graph.nodes for frame in nodes.frames_of(node)[outside:]}
-    if _ACT_ON_GRAD_MODE.isdisjoint(_names_used(frames, inlined)):
-        for switch in switches:
+    if ignores_grad_mode(application, backward):
+        for switch in torch_hooks.grad_switches(backward):
             backward.graph.erase_node(switch)
         backward.recompile()
+
+
+def ignores_grad_mode(application: Node, backward: GraphModule) -> bool:
+    """While Dynamo compiles the frame: whether the graph of a Function's backward holds for both grad modes."""
+    inlined = torch_hooks.inlined_code()
+    if len(torch_hooks.grad_switches(backward)) != 2 or not inlined:
+        return False
+    outside = len(nodes.frames_of(application))
+    frames = {frame for node in backward.graph.nodes for frame in nodes.frames_of(node)[outside:]}
+    return _ACT_ON_GRAD_MODE.isdisjoint(_names_used(frames, inlined))
 
 
 def _names_used(frames: set[nodes.Frame], inlined: list[CodeType]) -> set[str]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from nvprims import torch_hooks
+from nvprims.backend.custom_functions import ignores_grad_mode
 
 _SETTINGS = {
     "recompile_limit": 256,  # as many as the quick path keeps signatures
@@ -35,7 +36,7 @@ _NUMPY_NUMBERS = ("float64", "int64")  # to torch, these are as Python's own
 
 
 @contextmanager
-def corrected(on_seeding: Callable[[], None]) -> Iterator[None]:
+def corrected(on_seeding: Callable[[], None], strict: bool) -> Iterator[None]:
     """Dynamo compiles one frame at a time, so no other thread's `torch.compile` sees this.
 
     `on_seeding` is called if the frame holds a generator, seeds the default one, or gets or sets its state.
@@ -43,7 +44,8 @@ def corrected(on_seeding: Callable[[], None]) -> Iterator[None]:
     from unittest.mock import patch  # which is slow to import, and comes with Dynamo
 
     with torch_hooks.dynamo_settings(_SETTINGS), ExitStack() as patches:
-        corrections = _step, partial(_call, on_seeding=on_seeding), partial(_wrap, on_seeding=on_seeding)
+        call, wrap = (partial(each, on_seeding=on_seeding) for each in (_call, _wrap))
+        corrections = _step, call, wrap, partial(_apply, strict=strict)
         for (owner, name), correction in zip(torch_hooks.dynamo_methods(), corrections):
             patches.enter_context(patch.object(owner, name, partialmethod(correction, getattr(owner, name))))
         yield
@@ -82,6 +84,14 @@ def _call(
     call(interpreter, function, args, kwargs)
     if callee is setattr:  # Dynamo's returns the value, which as a hook's result would replace a module's
         interpreter.stack[-1] = torch_hooks.constant_variable(None)
+
+
+def _apply(function: Any, apply: Callable[..., Any], interpreter: Any, args: Any, kwargs: Any, strict: bool) -> Any:
+    """A second derivative through such a Function has to raise if Dynamo captures it. Python runs it unfused."""
+    result = apply(function, interpreter, args, kwargs)
+    if not (strict or ignores_grad_mode(*torch_hooks.latest_application(interpreter))):
+        torch_hooks.leave_to_python("the backward of a custom Function depends on the grad mode")
+    return result
 
 
 def _computed_by_numpy(callee: Any, args: Any) -> int | float | None:

@@ -68,7 +68,7 @@ class Capture:
                 _call_and_look, backend=backend, dynamic=self._options.dynamic, fullgraph=self._whole, **settings
             )
             self._failed: list[types.CodeType] = []  # Python runs these, and so raises eager's error if there is one
-            context = partial(corrected, self._note_seeding)
+            context = partial(corrected, self._note_seeding, bool(self._options.strict))
             torch_hooks.adapt_frame_compiler(self._compiled, context, None if self._whole else self._note_failure)
 
     def __call__(self, fn: Any, args: tuple, kwargs: dict[str, Any], ran: list[Any]) -> Any:

@@ -610,6 +610,20 @@ def test_a_backward_that_dynamo_cannot_capture_for_both_grad_modes_refuses_a_sec
     agree(Way("backend", "aten"), device, lambda a: apply(a * 2).cos(), penalty)
 
 
+@pytest.mark.parametrize("backward", [with_a_constant_factor, by_the_grad_mode, by_another_function])
+@pytest.mark.parametrize("name", ["jit", "mode"])
+def test_jit_and_the_mode_leave_such_a_function_to_python(name, backward, device):
+    calls, apply, way = [], exp_with(backward).apply, Way(name, "aten")
+
+    class Model(nn.Module):
+        def forward(self, a):
+            calls.append(None)  # so it needs Dynamo
+            return apply(a * 2).cos()
+
+    agree(way, device, Model(), penalty)
+    assert len(calls) == 2
+
+
 def test_a_second_derivative_may_go_past_such_a_backward(device):
     kind = exp_with(with_a_constant_factor)
 
